@@ -1,0 +1,33 @@
+"""Every error that a user can cause."""
+
+
+class Error(Exception):
+    """The base of all errors raised by this package."""
+
+
+class LoadError(Error):
+    """A model file or a compiled library cannot be read."""
+
+
+class UsageError(Error, ValueError):
+    """An argument names something that is not there, or has the wrong shape or dtype."""
+
+
+class GraphError(Error, ValueError):
+    """The graph is invalid: TensorFlow would refuse it too."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """The graph is valid, but needs an op, attribute or dtype that cannot be compiled."""
+
+
+class BuildError(Error):
+    """The module cannot be compiled for the target, or a tool is missing."""
+
+
+class RunError(Error, RuntimeError):
+    """A node failed on these inputs, as it does in TensorFlow. The model stays usable."""
+
+
+# A failed run-time check is raised by TVM, which wraps our message in words of its own.
+CHECK_OPEN, CHECK_CLOSE = "<<", ">>"

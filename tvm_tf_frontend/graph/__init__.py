@@ -1,0 +1,1 @@
+"""Immutable graphs and the passes over them. Imports neither TensorFlow nor TVM."""

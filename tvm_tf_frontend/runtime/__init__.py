@@ -1,0 +1,1 @@
+"""Loading and running compiled models. Needs only NumPy and TVM."""

@@ -1,0 +1,53 @@
+"""What a converted module takes and returns. It travels as JSON in the module's attributes.
+
+`main(*inputs, *state, *weights)` returns `(*outputs, *new state)`, or the bare tensor where that is
+one. `initial_state()` returns the tuple of state to start from, and exists only if there is state.
+A complex tensor is a real one with a last axis of 2. A string tensor is an opaque Python object.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+ATTRIBUTE = "tvm_tf_frontend.interface"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str
+    # None is an unknown dim; equal strings are equal unknown dims.
+    shape: tuple[int | str | None, ...]
+    # Other names that feed it, such as the tensor behind a signature's key.
+    aliases: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    state: tuple[TensorSpec, ...] = ()
+    # Names of the trailing parameters, under `keep_params_in_input`.
+    weights: tuple[str, ...] = ()
+    # What runs in TensorFlow, as plain JSON data, or None.
+    host: Any = None
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Interface":
+        fields = json.loads(text)
+        return cls(
+            inputs=_specs(fields["inputs"]),
+            outputs=_specs(fields["outputs"]),
+            state=_specs(fields["state"]),
+            weights=tuple(fields["weights"]),
+            host=fields["host"],
+        )
+
+
+def _specs(items: list[dict[str, Any]]) -> tuple[TensorSpec, ...]:
+    return tuple(
+        TensorSpec(item["name"], item["dtype"], tuple(item["shape"]), tuple(item["aliases"])) for item in items
+    )

@@ -1,0 +1,1 @@
+"""Writing TIR kernels from Python, for both the converter and the compiler."""
