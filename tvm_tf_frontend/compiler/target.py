@@ -1,0 +1,55 @@
+"""From what a user calls a machine to a TVM target."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm.target import Target, codegen
+
+from ..errors import UsageError
+
+_X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
+_NAMED_CPUS = {
+    **{level: {**_X86, "mcpu": level} for level in ("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4")},
+    "aarch64": {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]},
+}
+
+
+def resolve_target(target: str | Mapping[str, Any] | Target, arch: str | None = None) -> Target:
+    """ "llvm" is this CPU. `arch` is an LLVM CPU name for a CPU, and "sm_90" or the like for "cuda"."""
+    if isinstance(target, Target):
+        return target
+    try:
+        if target in ("llvm", "cpu"):
+            return _named_cpu(arch) if arch else _this_cpu()
+        if target == "cuda":
+            return Target({"kind": "cuda", "arch": arch or _gpu_arch()}, host=_this_cpu())
+        if isinstance(target, str):
+            return _named_cpu(target) if target in _NAMED_CPUS else Target(target)
+        return Target(dict(target))
+    except UsageError:
+        raise
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UsageError(
+            f"{target!r} is not a target ({str(error).splitlines()[0]}). Use 'llvm' for this CPU, 'cuda', "
+            f"one of {', '.join(map(repr, _NAMED_CPUS))}, or a dict such as {{'kind': 'llvm', 'mcpu': 'znver3'}}."
+        ) from error
+
+
+def _this_cpu() -> Target:
+    return Target({"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()})
+
+
+def _named_cpu(name: str) -> Target:
+    if name in _NAMED_CPUS:
+        return Target(_NAMED_CPUS[name])
+    if name not in codegen.llvm_get_cpu_archlist(Target("llvm")):
+        raise UsageError(f"LLVM knows no CPU called {name!r}. `llc -mcpu=help` lists those that it does.")
+    return Target({"kind": "llvm", "mcpu": name})
+
+
+def _gpu_arch() -> str:
+    device = tvm.cuda(0)
+    if not device.exist:
+        raise UsageError("There is no GPU here to ask for its architecture. Name one, such as arch='sm_90'.")
+    return "sm_" + device.compute_version.replace(".", "")
