@@ -1,0 +1,202 @@
+"""What TensorFlow's op registry and kernels can tell about one node."""
+
+import functools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import op_def_library, op_def_registry
+
+from ..graph.ir import DType, Node, Shape
+from .values import as_array, as_tensor, decode_attr, decode_dtype, encode_text
+
+# A folded result may hold this many elements, or this multiple of its inputs' if that is more.
+FOLD_ELEMENTS = 1 << 20
+FOLD_GROWTH = 4
+
+# Ops that the registry calls stateless though they reach outside the graph or run foreign code.
+_NEVER_FOLDED = re.compile(
+    r"^(_|Debug|Xla|Placeholder|Save|Restore|Collective|Nccl|Abort$|ImmutableConst$|Fact$)"
+    r"|File|PyFunc|Proto|Remap|Checkpoint|TPU|Session|Dataset|Rpc"
+)
+
+# Common ops whose result is never larger than their inputs together, or than those broadcast. They
+# skip shape inference, which costs several times more than running them.
+_NEVER_GROWS = re.compile(
+    r"Identity|Cast|Reshape|Transpose|Squeeze|ExpandDims|StridedSlice|Slice|Pack|Unpack|ConcatV2|Shape|Size"
+    r"|Rank|Neg|Abs|Sqrt|Rsqrt|Square|Exp|Log|Floor|Ceil|LogicalNot|ZerosLike|OnesLike|Dequantize"
+)
+_BROADCASTS = re.compile(
+    r"Add|AddV2|Sub|Mul|RealDiv|FloorDiv|FloorMod|Maximum|Minimum|Pow|Equal|NotEqual|Less|LessEqual"
+    r"|Greater|GreaterEqual|LogicalAnd|LogicalOr"
+)
+
+_op_defs: dict[str, Any] = {}
+
+
+def op_def(op: str) -> Any:
+    """The OpDef, or None. A miss is not remembered: `tf.load_op_library` may yet register the op."""
+    if op not in _op_defs:
+        found = op_def_registry.get(op)
+        if found is None:
+            return None
+        _op_defs[op] = found
+    return _op_defs[op]
+
+
+def attr_defaults(op: str) -> dict[str, Any]:
+    """The decoded default of each attribute that has one. Do not modify the result."""
+    return _attr_defaults(op) if op_def(op) else {}
+
+
+def ref_inputs(op: str) -> set[int]:
+    """Positions, among the OpDef's input args, of those that take a ref variable."""
+    return _ref_inputs(op) if op_def(op) else set()
+
+
+def derived_attrs(op: str) -> set[str]:
+    """The type, type-list and count attributes that follow from the inputs."""
+    return _derived_attrs(op) if op_def(op) else set()
+
+
+@functools.cache
+def _attr_defaults(op: str) -> dict[str, Any]:
+    return {
+        attr.name: decode_attr(attr.default_value, lambda function: ())
+        for attr in op_def(op).attr
+        if attr.HasField("default_value")
+    }
+
+
+@functools.cache
+def _ref_inputs(op: str) -> set[int]:
+    return {position for position, arg in enumerate(op_def(op).input_arg) if arg.is_ref}
+
+
+@functools.cache
+def _derived_attrs(op: str) -> set[str]:
+    args = op_def(op).input_arg
+    return {name for arg in args for name in (arg.type_attr, arg.type_list_attr, arg.number_attr) if name}
+
+
+def input_groups(node: Node) -> list[int | slice]:
+    """For each input arg of the OpDef, its place in `node.inputs`: a slice if the arg is a list."""
+    definition = op_def(node.op)
+    if definition is None:
+        return list(range(len(node.inputs)))
+    groups: list[int | slice] = []
+    start = 0
+    for arg in definition.input_arg:
+        count = arg_length(arg, node.attrs)
+        groups.append(slice(start, start + count) if arg.number_attr or arg.type_list_attr else start)
+        start += count
+    return groups
+
+
+def arg_length(arg: Any, attrs: Mapping[str, Any]) -> int:
+    """How many tensors an ArgDef stands for."""
+    if arg.type_list_attr:
+        return len(attrs[arg.type_list_attr])
+    return attrs[arg.number_attr] if arg.number_attr else 1
+
+
+def arg_dtypes(args: Iterable[Any], attrs: Mapping[str, Any]) -> tuple[str, ...]:
+    """The dtype of each tensor that these ArgDefs stand for."""
+    dtypes: list[str] = []
+    for arg in args:
+        if arg.type_list_attr:
+            dtypes += attrs[arg.type_list_attr]
+        else:
+            dtype = attrs[arg.type_attr] if arg.type_attr else decode_dtype(arg.type)
+            dtypes += [dtype] * arg_length(arg, attrs)
+    return tuple(map(str, dtypes))
+
+
+def evaluate(node: Node, inputs: list[np.ndarray]) -> list[np.ndarray] | None:
+    """Run one node on TensorFlow's CPU kernel. None if that is unsafe, wasteful or fails."""
+    if node.op == "Const":
+        return [node.attrs["value"]]
+    if not _may_fold(node):
+        return None
+    definition = op_def(node.op)
+    try:
+        dtypes = arg_dtypes(definition.input_arg, node.attrs)
+        declared = {attr.name: node.attrs[attr.name] for attr in definition.attr}
+        attrs = {name: _eager_attr(value) for name, value in declared.items()}
+        limit = max(FOLD_ELEMENTS, FOLD_GROWTH * sum(array.size for array in inputs))
+        if _result_size(node, inputs, dtypes, attrs) > limit:
+            return None
+        with context.eager_mode(), tf.device("/CPU:0"):
+            tensors = [as_tensor(array, dtype) for array, dtype in zip(inputs, dtypes, strict=True)]
+            flat_attrs = tuple(item for pair in attrs.items() for item in pair)
+            count = len(node.dtypes or ())
+            results = execute.execute(node.op.encode(), count, tensors, flat_attrs, context.context())
+            return [as_array(result) for result in results]
+    except (tf.errors.OpError, KeyError, TypeError, ValueError, OverflowError):
+        return None
+
+
+def _may_fold(node: Node) -> bool:
+    return bool(
+        node.dtypes
+        and not node.stateful
+        and not {"variant", "resource"} & set(node.dtypes)
+        and not _NEVER_FOLDED.search(node.op)
+        and op_def(node.op) is not None
+        and not op_def(node.op).is_stateful
+        and next(node.subgraphs(), None) is None
+    )
+
+
+def _eager_attr(value: Any) -> Any:
+    match value:
+        case tuple():
+            return [_eager_attr(item) for item in value]
+        case DType():
+            return tf.as_dtype(str(value)).as_datatype_enum
+        case str():
+            return encode_text(value)
+        case Shape(dims):
+            return None if dims is None else [dim if isinstance(dim, int) else None for dim in dims]
+    return value
+
+
+def _result_size(
+    node: Node, inputs: Sequence[np.ndarray], dtypes: Sequence[str], attrs: Mapping[str, Any]
+) -> int:
+    """A bound on the number of elements that the node would return."""
+    total = sum(array.size for array in inputs)
+    if _NEVER_GROWS.fullmatch(node.op):
+        return total
+    if _BROADCASTS.fullmatch(node.op):
+        return math.prod(np.broadcast_shapes(*(array.shape for array in inputs)))
+    sizes = [shape.num_elements() for shape in _infer_shapes(node, inputs, dtypes, attrs)]
+    if None not in sizes:
+        return sum(sizes)
+    if node.op.startswith("Decode"):
+        return np.iinfo(np.int64).max  # Compressed data may unpack to any size.
+    # The size depends on the data: on how much there is, and on indices such as segment ids.
+    indices = (int(array.max(initial=1)) for array in inputs if array.dtype.kind in "iu")
+    return total * max(indices, default=1)
+
+
+def _infer_shapes(
+    node: Node, inputs: Sequence[np.ndarray], dtypes: Sequence[str], attrs: Mapping[str, Any]
+) -> list[Any]:
+    definition = op_def(node.op)
+    protos = {
+        attr.name: op_def_library.value_to_attr_value(attrs[attr.name], attr.type, attr.name)
+        for attr in definition.attr
+    }
+    with tf.Graph().as_default() as graph:
+        # Shape functions read the values of small operands, such as sizes and paddings.
+        operands = [
+            as_tensor(array, dtype) if array.size <= 64 else tf.compat.v1.placeholder(dtype, array.shape)
+            for array, dtype in zip(inputs, dtypes, strict=True)
+        ]
+        operation = graph._create_op_internal(node.op, operands, attrs=protos, op_def=definition)
+    return [output.shape for output in operation.outputs]
