@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.installed
+	$(VENV)/bin/python tutorials/demo.py
+
+test: lint
+	ci/test
+
+lint: $(VENV)/.installed-test
+	ci/lint
+
+bench: $(VENV)/.installed-bench
+	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: setup.cfg | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+# The stem names an extra.
+$(VENV)/.installed-%: setup.cfg | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	touch $@

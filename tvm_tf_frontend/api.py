@@ -1,0 +1,130 @@
+"""The steps from a TensorFlow model to a compiled one.
+
+TensorFlow takes seconds to import, and `build` has no need of it, so the functions that do import it late.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tvm
+
+from . import compiler
+from .compiler import entry, export
+from .errors import UsageError
+from .runtime import threads as thread_pool
+from .runtime.model import Model
+
+Shapes = Mapping[str, Sequence[int | str | None]]
+TargetLike = str | Mapping[str, Any] | tvm.target.Target
+
+
+def from_tensorflow(
+    graph: Any,
+    layout: str | None = "NHWC",
+    shape: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+    convert_config: Mapping[str, Any] | None = None,
+    *,
+    inputs: Sequence[str] | None = None,
+    signature: str | None = None,
+    tags: Iterable[str] | str | None = None,
+    keep_params_in_input: bool = False,
+    rules: Mapping[str, Any] | None = None,
+    allow_lambda: bool = False,
+) -> tuple[tvm.IRModule, dict[str, Any]]:
+    """Convert a TensorFlow model to a Relax module, and the weights that its `main` takes.
+
+    graph: a GraphDef, Graph, tf.function, tf.Module or Keras model, or the path of a saved one.
+    shape: input name -> dims. A dim is an int, None (unknown), or a name (equal names are equal).
+    inputs, outputs: tensor names, in order. The graph is cut at both.
+    signature, tags: which part of a SavedModel to take.
+    keep_params_in_input: make the weights parameters of `main` rather than constants.
+    rules: op name -> a rule of your own.
+    allow_lambda: let a Keras file run the Python code of its Lambda layers.
+    layout, convert_config: taken for the sake of code written for Relay. They change nothing.
+    """
+    from .convert import convert
+    from .tf.load import load
+
+    if layout not in (None, "NHWC", "NCHW", "NDHWC", "NCDHW"):
+        raise UsageError(
+            f"layout must be 'NHWC' or 'NCHW', not {layout!r}. Pass the other options by keyword."
+        )
+    source = load(
+        graph,
+        inputs=inputs,
+        outputs=outputs,
+        shape=shape,
+        signature=signature,
+        tags=tags,
+        allow_lambda=allow_lambda,
+    )
+    conversion = convert(source, keep_params_in_input=keep_params_in_input, rules=rules)
+    return conversion.module, conversion.params
+
+
+def build(
+    mod: tvm.IRModule,
+    target: TargetLike = "llvm",
+    params: Mapping[str, Any] | None = None,
+    *,
+    arch: str | None = None,
+    threads: int | None = None,
+    winograd: bool = True,
+    precision: str = "float32",
+    fast_math: bool = False,
+) -> Model:
+    """Compile a Relax module with the tuned kernels.
+
+    target: "llvm" (this CPU), a CPU level such as "x86-64-v3", "aarch64", "cuda", a dict or a Target.
+    params: weights to bind as constants. Those of `main` that are left out are fed like inputs.
+    arch: an LLVM CPU name, or for CUDA one such as "sm_90".
+    threads: how many to run on. By default, every core that the process may use.
+    winograd: allow the faster, slightly less accurate algorithm for 3x3 convolutions.
+    precision, fast_math: allow a GPU to use float16 tensor cores, and approximate functions.
+    """
+    resolved = compiler.resolve_target(target, arch)
+    options = compiler.Options(winograd=winograd, precision=precision, fast_math=fast_math)
+    _check(resolved, options, threads)
+    mod, interface = entry.bind(mod, params or {})
+    compiled = compiler.compile_module(mod, resolved, options)
+    return Model(export.to_library(compiled, interface, resolved), threads)
+
+
+def compile(
+    graph: Any,
+    target: TargetLike = "llvm",
+    *,
+    arch: str | None = None,
+    threads: int | None = None,
+    winograd: bool = True,
+    precision: str = "float32",
+    fast_math: bool = False,
+    **options: Any,
+) -> Model:
+    """`from_tensorflow`, then `build`. It takes the options of both."""
+    # A mistake in these should not wait for the conversion.
+    resolved = compiler.resolve_target(target, arch)
+    _check(resolved, compiler.Options(precision=precision), threads)
+    mod, params = from_tensorflow(graph, **options)
+    return build(
+        mod, resolved, params, threads=threads, winograd=winograd, precision=precision, fast_math=fast_math
+    )
+
+
+def supported_ops() -> set[str]:
+    """The ops that need no TensorFlow at run time."""
+    from . import rules
+
+    return rules.supported_ops()
+
+
+def _check(target: tvm.target.Target, options: compiler.Options, threads: int | None) -> None:
+    if target.kind.name not in ("llvm", "cuda"):
+        raise UsageError(
+            f"build compiles for 'llvm' and 'cuda', not {target.kind.name!r}. "
+            "For other targets, pass the module from from_tensorflow to tvm.compile."
+        )
+    if options.precision not in ("float32", "tf32", "float16"):
+        raise UsageError(f"precision must be 'float32', 'tf32' or 'float16', not {options.precision!r}.")
+    thread_pool.resolve(threads)

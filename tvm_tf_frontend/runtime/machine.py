@@ -1,0 +1,88 @@
+"""What a compiled model needs of a machine, and whether this one has it."""
+
+import platform
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import tvm_ffi
+
+from . import native
+
+# The extensions that LLVM may use unasked: its name for each, and Linux's.
+_FLAGS = {
+    **{name: name for name in ("ssse3", "popcnt", "avx", "avx2", "fma", "fma4", "xop", "f16c", "bmi2")},
+    **{name: name for name in ("movbe", "gfni", "sse4a", "tbm", "sve", "sve2", "i8mm", "bf16")},
+    **{f"avx512{name}": f"avx512{name}" for name in ("f", "cd", "vl", "bw", "dq", "ifma", "vbmi")},
+    **{
+        f"avx512{name}": f"avx512_{name}" for name in ("vbmi2", "vnni", "bitalg", "vpopcntdq", "bf16", "fp16")
+    },
+    "sse3": "pni",
+    "sse4.1": "sse4_1",
+    "sse4.2": "sse4_2",
+    "bmi": "bmi1",
+    "lzcnt": "abm",
+    "avxvnni": "avx_vnni",
+    "neon": "asimd",
+    "fullfp16": "asimdhp",
+    "fp16fml": "asimdfhm",
+    "dotprod": "asimddp",
+    "rdm": "asimdrdm",
+    "complxnum": "fcma",
+    "lse": "atomics",
+}
+_ARCHITECTURES = {"arm64": "aarch64", "amd64": "x86_64"}
+
+
+@dataclass(frozen=True)
+class Machine:
+    architecture: str
+    features: tuple[str, ...]
+    device: str  # "cpu" or "cuda"
+
+    @classmethod
+    def needed_by(cls, triple: str, llvm_features: Iterable[str], device: str) -> "Machine":
+        features = tuple(sorted(name for name in llvm_features if name in _FLAGS))
+        return cls(_architecture(triple.split("-")[0]), features, device)
+
+    def why_not_here(self) -> str | None:
+        if self.architecture != this_architecture():
+            return f"it is compiled for {self.architecture}, and this machine is {this_architecture()}"
+        flags = cpu_flags()
+        if flags and (missing := [name for name in self.features if _FLAGS.get(name, name) not in flags]):
+            return (
+                f"it uses instructions that this CPU lacks ({', '.join(missing)}). "
+                "Compile it here, or for a portable target such as 'x86-64-v2'"
+            )
+        return _why_no_gpu() if self.device == "cuda" else None
+
+
+def _architecture(name: str) -> str:
+    return _ARCHITECTURES.get(name.lower(), name.lower())
+
+
+def this_architecture() -> str:
+    return _architecture(platform.machine())
+
+
+@cache
+def cpu_flags() -> frozenset[str]:
+    """Empty where the system does not say."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return frozenset()
+    listed = (line.partition(":")[2] for line in lines if line.startswith(("flags", "Features")))
+    return frozenset(next(listed, "").split())
+
+
+def _why_no_gpu() -> str | None:
+    try:
+        native.open_cuda()
+    except OSError as error:
+        return f"it is compiled for CUDA, and NVIDIA's driver or runtime is not installed ({error})"
+    exists = 0  # tvm::runtime::DeviceAttrKind::kExist
+    if not native.function("runtime.GetDeviceAttr")(int(tvm_ffi.DLDeviceType.kDLCUDA), 0, exists):
+        return "it is compiled for CUDA, and there is no GPU here"
+    return None

@@ -1,0 +1,89 @@
+"""TVM's runtime libraries, loaded without the `tvm` package.
+
+`import tvm` maps the compiler too, which takes seconds and 140 MB that running a model has no use for.
+"""
+
+import ctypes
+import importlib.util
+import itertools
+import os
+import runpy
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import tvm_ffi
+
+from ..errors import LoadError
+
+CPU = tvm_ffi.device("cpu", 0)
+
+
+def _tvm_folder() -> Path:
+    spec = importlib.util.find_spec("tvm")
+    if spec is None or not spec.submodule_search_locations:
+        raise LoadError("TVM's runtime is not installed. Run `pip install apache-tvm`.")
+    return Path(spec.submodule_search_locations[0])
+
+
+def _open(name: str, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    return ctypes.CDLL(str(_tvm_folder() / "lib" / f"lib{name}.{suffix}"), mode)
+
+
+runtime = _open("tvm_runtime", ctypes.RTLD_GLOBAL)
+_open("tvm_runtime_extra")
+function = tvm_ffi.get_global_func
+
+
+@cache
+def tvm_version() -> str:
+    """The release, without the suffix of a repackaging."""
+    return ".".join(runpy.run_path(str(_tvm_folder() / "_version.py"))["version"].split(".")[:3])
+
+
+def open_cuda() -> None:
+    """Raises OSError where NVIDIA's driver or runtime library is missing."""
+    _open("tvm_runtime_cuda")
+
+
+def synchronize(device: tvm_ffi.Device) -> None:
+    function("runtime.Device_StreamSync")(device, 0)
+
+
+_libraries_opened = itertools.count(1)
+
+
+def open_code(code: bytes) -> tvm_ffi.Module:
+    """Load a shared library from memory, so that no later change to a file can reach it."""
+    load = function("ffi.Module.load_from_file.so")
+    if not hasattr(os, "memfd_create"):
+        with tempfile.NamedTemporaryFile(suffix=".so") as temporary:
+            temporary.write(code)
+            temporary.flush()
+            return load(temporary.name, "so")
+    with open(os.memfd_create("model"), "wb") as file:
+        file.write(code)
+        file.flush()
+        # dlopen answers a path that it has seen with the old library, and descriptors get reused.
+        # So spell the path differently each time: a count in binary, written with "/" and "./".
+        detour = f"{next(_libraries_opened):b}".replace("0", "/").replace("1", "./")
+        return load(f"/proc/self/fd/{detour}{file.fileno()}", "so")
+
+
+_tensor_cache_lock = threading.Lock()
+
+
+def weights_module(weights: Sequence[tvm_ffi.Tensor]) -> tvm_ffi.Module:
+    """A module whose `get_params` returns `weights`. TVM makes one only from its global cache."""
+    names = [f"tvm_tf_frontend.{index}" for index in range(len(weights))]
+    with _tensor_cache_lock:
+        for name, weight in zip(names, weights, strict=True):
+            function("vm.builtin.tensor_cache.update")(name, weight, True)
+        module = function("vm.builtin.param_module_from_cache_by_name")(names)
+        for name in names:
+            function("vm.builtin.tensor_cache.remove")(name)
+    return module

@@ -1,0 +1,86 @@
+"""Time by kernel."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import tvm_ffi
+
+from . import native
+from .session import Program, Session
+
+_BOOKKEEPING = ("vm.builtin.", "ffi.", "get_params", "shape_func")
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    name: str
+    nodes: tuple[str, ...]  # the TensorFlow nodes that it computes
+    calls: int  # in one run of the model
+    seconds: float  # of all those calls
+    gflops: float | None  # GFLOP/s, where the work does not depend on unknown dims
+
+
+class Profile(tuple[KernelTime, ...]):
+    """The kernels of one run, the costliest first. It prints as a table."""
+
+    def __str__(self) -> str:
+        total = sum(kernel.seconds for kernel in self) or 1.0
+        lines = [f"{'ms':>9} {'share':>6} {'calls':>6} {'GFLOP/s':>8}  kernel: nodes"]
+        for kernel in self:
+            rate = f"{kernel.gflops:.1f}" if kernel.gflops else ""
+            nodes = ", ".join(kernel.nodes[:3]) + (", ..." if len(kernel.nodes) > 3 else "")
+            lines.append(
+                f"{kernel.seconds * 1e3:9.3f} {kernel.seconds / total:6.1%} {kernel.calls:6} {rate:>8}  "
+                f"{kernel.name}: {nodes}"
+            )
+        return "\n".join(lines)
+
+
+class _Stopwatch:
+    """The VM's instrument: it is called before and after each instruction."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._start = 0.0
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.calls: Counter[str] = Counter()
+
+    def __call__(self, callee: Any, name: str, before: bool, *_: Any) -> None:
+        now = perf_counter()
+        # A callee that is no Function is a Relax function, whose kernels are timed in their turn.
+        if not isinstance(callee, tvm_ffi.Function) or name.startswith(_BOOKKEEPING):
+            return
+        if self._program.on_gpu:
+            native.synchronize(self._program.device)
+            now = perf_counter()
+        if before:
+            self._start = perf_counter()
+        else:
+            self.seconds[str(name)] += now - self._start
+            self.calls[str(name)] += 1
+
+
+def profile(
+    program: Program,
+    kernels: Mapping[str, Mapping[str, Any]],
+    values: Sequence[Any],
+    state: Sequence[Any],
+    repeat: int,
+) -> Profile:
+    session = Session(program)
+    session.call(values, state)
+    runs = [_Stopwatch(program) for _ in range(repeat)]
+    for stopwatch in runs:
+        session.vm["set_instrument"](stopwatch)
+        session.call(values, state)
+    times = []
+    for name, calls in runs[0].calls.items():
+        seconds = median(run.seconds[name] for run in runs)
+        known = kernels.get(name, {})
+        gflops = known["flops"] * calls / seconds / 1e9 if known.get("flops") and seconds else None
+        times.append(KernelTime(name, tuple(known.get("nodes", ())), calls, seconds, gflops))
+    return Profile(sorted(times, key=lambda kernel: -kernel.seconds))

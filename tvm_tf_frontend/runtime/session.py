@@ -1,0 +1,179 @@
+"""One VM and the buffers that feed it. A session serves one call at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from ..errors import CHECK_CLOSE, CHECK_OPEN, Error, RunError
+from . import native, tensors, threads
+from .feeds import Inputs, Value
+from .interface import TensorSpec
+from .library import LARGE, Library
+
+_POOLED_ALLOCATOR = 2
+# The dtypes that do not pass from TVM to NumPy through DLPack as they are.
+_NEED_CONVERTING = ("bfloat16", *tensors.ONLY_IN_NUMPY)
+
+
+class Program:
+    """What the sessions of a model share: its code and its weights, on its device."""
+
+    def __init__(self, library: Library, thread_count: int) -> None:
+        self.interface = library.manifest.interface
+        self.inputs = Inputs(self.interface.inputs)
+        self.threads = thread_count
+        self.on_gpu = library.manifest.machine.device != "cpu"
+        self.device = tvm_ffi.device(library.manifest.machine.device, 0)
+        self.weights = [tensors.as_tensor(weight) for weight in library.weights]
+        if self.on_gpu:
+            self.weights = [tensors.copied(weight, self.device) for weight in self.weights]
+        self.weight_spans = [_span(weight) for weight in self.weights]
+        self._weights_module = native.weights_module(self.weights)
+        self._executable = library.executable
+
+    def new_vm(self) -> tvm_ffi.Module:
+        vm = self._executable["vm_load_executable"]()
+        vm.import_module(self._weights_module)
+        # The VM does its shape arithmetic on the last device.
+        devices = [self.device, native.CPU] if self.on_gpu else [native.CPU]
+        settings = [(device.dlpack_device_type(), device.index, _POOLED_ALLOCATOR) for device in devices]
+        vm["vm_initialization"](*(value for setting in settings for value in setting))
+        return vm
+
+
+class _Stage:
+    """Where an input is copied to, since kernels need it aligned and contiguous. It only ever grows."""
+
+    def __init__(self, spec: TensorSpec, device: tvm_ffi.Device) -> None:
+        self._spec, self._device = spec, device
+        self.dtype = tensors.numpy_dtype(spec.dtype)
+        self.shape: tuple[int, ...] | None = None  # of `array`, while there is one
+        self.array = np.empty(0)
+        self.memory = tensors.empty([0], "uint8", device)
+
+    def fill(self, value: Value) -> Any:
+        if self._spec.dtype == "string":
+            return tensors.Strings(value)
+        size = math.prod(value.shape) * self.dtype.itemsize
+        if size > self.memory.numel():
+            self.memory = tensors.empty([1 << (size - 1).bit_length()], "uint8", self._device)
+        tensor = tensors.view(self.memory, value.shape, self._spec.dtype)
+        if self._device == native.CPU:
+            self.array, self.shape = tensors.as_array(tensor, self._spec.dtype), value.shape
+            self.array[...] = value
+        elif size:
+            if isinstance(value, np.ndarray):
+                value = tensors.as_tensor(np.require(value, self.dtype, "CW"))
+            tensors.copy(value, tensor)
+        return tensor
+
+
+class Session:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._threads = program.threads
+        self.vm = program.new_vm()
+        self._main = self.vm["main"]
+        self._stages = [_Stage(spec, program.device) for spec in program.interface.inputs]
+        self._arguments: list[Any] = []
+        self._results_stay_on_gpu = False
+        self._outputs = program.interface.outputs
+        self._plain = not program.on_gpu and not any(o.dtype in _NEED_CONVERTING for o in self._outputs)
+
+    def initial_state(self) -> list[Any]:
+        try:
+            return _as_list(threads.call(self._threads, self.vm["initial_state"], ()))
+        except Exception as error:
+            raise _run_error(error) from None
+
+    def call(self, values: Sequence[Any], state: Sequence[Any] = ()) -> tuple[list[Any], Sequence[Any]]:
+        """The outputs and the new state. Small models spend most of their time here, so it is kept flat."""
+        for stage, value in zip(self._stages, values):  # noqa: B905 - the keyword costs 0.2 µs
+            # An array like the last one has passed every check already.
+            if type(value) is np.ndarray and value.shape == stage.shape and value.dtype is stage.dtype:
+                stage.array[...] = value
+            else:
+                self._restage(values)
+                break
+        arguments = [*self._arguments, *state] if state else self._arguments
+        try:
+            if threads.caller.threads == self._threads:
+                returned = self._main(*arguments)
+            else:
+                returned = threads.call(self._threads, self._main, arguments)
+            if self._plain and isinstance(returned, tvm_ffi.Tensor) and not state:
+                array = np.from_dlpack(returned)
+                if array.nbytes < LARGE:
+                    return [array.copy()], state
+            results = _as_list(returned)
+            new_state = [self._kept(value) for value in results[len(self._outputs) :]]
+            return self._handed_over(results, [*state, *new_state]), new_state
+        except Exception as error:
+            raise _run_error(error) from None
+
+    def _restage(self, values: Sequence[Any]) -> None:
+        checked = self._program.inputs.checked(values, self._program.device)
+        self._results_stay_on_gpu = not all(isinstance(value, np.ndarray) for value in checked)
+        try:
+            self._arguments = [stage.fill(value) for stage, value in zip(self._stages, checked, strict=True)]
+        except BaseException:
+            for stage in self._stages:
+                stage.shape = None
+            raise
+
+    def _kept(self, value: Any) -> Any:
+        """A variable that was assigned an input must not change when the next input is staged."""
+        if isinstance(value, tvm_ffi.Tensor) and _within(value, [_span(s.memory) for s in self._stages]):
+            return tensors.copied(value, value.device)
+        return value
+
+    def _handed_over(self, results: Sequence[Any], state: Sequence[Any]) -> list[Any]:
+        """Outputs that share memory with nothing. A large one is not copied unless it has to be."""
+        outputs = []
+        for position, spec in enumerate(self._outputs):
+            value = results[position]
+            if self._results_stay_on_gpu and spec.dtype not in tensors.ONLY_IN_NUMPY:
+                outputs.append(tensors.copied(value, self._program.device))
+            elif self._program.on_gpu or spec.dtype in _NEED_CONVERTING:
+                outputs.append(tensors.to_numpy(value, spec.dtype))
+            else:
+                array = np.from_dlpack(value)
+                # Whether a small one is a view of the VM's own constants cannot be told.
+                shared = array.nbytes < LARGE or self._is_shared(value, [*results[:position], *state])
+                outputs.append(array.copy() if shared else array)
+        if self._program.on_gpu:
+            native.synchronize(self._program.device)
+        return outputs
+
+    def _is_shared(self, tensor: tvm_ffi.Tensor, others: Sequence[Any]) -> bool:
+        held = [*others, *(stage.memory for stage in self._stages)]
+        spans = [_span(other) for other in held if isinstance(other, tvm_ffi.Tensor)]
+        return _within(tensor, spans + self._program.weight_spans)
+
+
+def _as_list(returned: Any) -> list[Any]:
+    return list(returned) if isinstance(returned, tvm_ffi.Array) else [returned]
+
+
+def _span(tensor: tvm_ffi.Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.data_ptr() + tensors.size_in_bytes(tensor)
+
+
+def _within(tensor: tvm_ffi.Tensor, spans: Sequence[tuple[int, int]]) -> bool:
+    start, end = _span(tensor)
+    return any(start < other_end and other_start < end for other_start, other_end in spans)
+
+
+def _run_error(error: Exception) -> Error:
+    if isinstance(error, Error):
+        return error
+    text = str(error)
+    start, end = text.find(CHECK_OPEN), text.rfind(CHECK_CLOSE)
+    if 0 <= start < end:
+        return RunError(text[start + len(CHECK_OPEN) : end])
+    if "bad_alloc" in text or isinstance(error, MemoryError):
+        return RunError("There is not enough memory to run the model on these inputs.")
+    return RunError(f"The model failed on these inputs: {text}")
