@@ -9,12 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from ..errors import Error, GraphError, UnsupportedError
+from ..graph.inline import CALLS
 from ..graph.ir import DType, Graph, Node, Ref, Shape
+from ..graph.limits import check_nesting
+from ..graph.order import validate
 from .ops import arg_dtypes, arg_length, attr_defaults, op_def
 from .values import decode_attr
 
-# How deeply functions may call one another. A branch and a loop body are functions too.
-MAX_NESTING = 100
 # The most tensors that one list argument may hold.
 MAX_LIST_LENGTH = 1 << 20
 
@@ -23,7 +24,7 @@ _LAST_AMBIGUOUS_PRODUCER = 21
 # Marks such a Placeholder, whose `shape` is decoded as unknown.
 MAYBE_SCALAR = "_maybe_scalar"
 
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 # These are as stateful as their functions are, whatever their OpDef says.
 _FUNCTIONAL = CALLS | {"If", "Case", "While", "For"}
 
@@ -44,29 +45,15 @@ Rewrite = Callable[[Node, str], Node]
 def decode(graph_def: Any) -> Graph:
     """The whole graph as it is written, with no outputs chosen."""
     nodes = dict(Nodes(graph_def))
-    for node in nodes.values():
-        check_edges(node, nodes)
-    inputs = tuple(node.name for node in nodes.values() if node.op in ("Placeholder", "PlaceholderV2"))
-    return Graph(nodes, inputs)
+    graph = Graph(nodes, tuple(node.name for node in nodes.values() if node.op in PLACEHOLDERS))
+    validate(graph)
+    return graph
 
 
 def parse_ref(text: str) -> Ref:
     """The tensor that `x`, `x:0` or `x:1` names."""
     name, colon, port = text.rpartition(":")
     return Ref(name, int(port)) if colon and port.isascii() and port.isdigit() else Ref(text)
-
-
-def check_edges(node: Node, nodes: Mapping[str, Node]) -> None:
-    for name in (*(ref.node for ref in node.inputs), *node.controls):
-        if name not in nodes:
-            raise GraphError(f"Node '{node.name}' ({node.op}) reads '{name}', which is not in the graph")
-    for ref in node.inputs:
-        source = nodes[ref.node]
-        if source.dtypes is not None and ref.port >= len(source.dtypes):
-            raise GraphError(
-                f"Node '{node.name}' ({node.op}) reads output {ref.port} of '{source.name}' "
-                f"({source.op}), which has {len(source.dtypes)} outputs"
-            )
 
 
 class Nodes(Mapping[str, Node]):
@@ -116,13 +103,10 @@ class Nodes(Mapping[str, Node]):
                 _check_attrs(op, attrs)
                 dtypes = arg_dtypes(definition.output_arg, attrs)
         except Error as error:
-            if self._callers:
-                where = f"Node '{proto.name}' ({op}) of function '{self._callers[-1]}'"
-            else:
-                where = f"Node '{proto.name}' ({op})"
             if str(error).startswith("Node '"):
                 raise
-            raise type(error)(f"{where}: {error}") from None
+            within = f" in function '{self._callers[-1]}'" if self._callers else ""
+            raise type(error)(f"Node '{proto.name}' ({op}){within}: {error}") from None
         if op == "Placeholder" and self._producer <= _LAST_AMBIGUOUS_PRODUCER and attrs["shape"].dims == ():
             attrs |= {"shape": Shape(None), MAYBE_SCALAR: True}
         controls = tuple(dict.fromkeys(text[1:] for text in proto.input if text.startswith("^")))
@@ -163,8 +147,7 @@ class Nodes(Mapping[str, Node]):
         if name in self._callers:
             cycle = " -> ".join([*self._callers[self._callers.index(name) :], name])
             raise UnsupportedError(f"functions are recursive ({cycle}); write the recursion as a loop")
-        if len(self._callers) >= MAX_NESTING:
-            raise UnsupportedError(f"functions are nested more than {MAX_NESTING} deep")
+        check_nesting(len(self._callers) + 1, name)
         bindings = _bind(self.library[name].signature, attrs)
         key = (name, repr(bindings))
         if key not in self._functions:
@@ -193,10 +176,10 @@ class Nodes(Mapping[str, Node]):
         for name, proto in protos.items():
             operands = tensors.find(text for text in proto.input if not text.startswith("^"))
             nodes[name] = self._rewrite(_connect(nodes[name], operands), signature.name)
-        for node in nodes.values():
-            check_edges(node, nodes)
         outputs = tensors.find(function.ret.get(arg.name, arg.name) for arg in signature.output_arg)
-        return Graph(nodes, inputs, tuple(outputs), _effects(function, nodes), signature.name)
+        graph = Graph(nodes, inputs, tuple(outputs), _effects(function, nodes), signature.name)
+        validate(graph)
+        return graph
 
 
 class _FunctionTensors:
@@ -253,8 +236,9 @@ class _FunctionTensors:
 def _by_name(protos: Iterable[Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for proto in protos:
-        if found.setdefault(proto.name, proto) is not proto:
-            raise GraphError(f"The graph has two nodes named '{proto.name}'; names must be unique")
+        if proto.name in found:
+            raise GraphError(f"The graph has two nodes named '{proto.name}'. Rename one of them.")
+        found[proto.name] = proto
     return found
 
 
@@ -276,9 +260,7 @@ def _effects(function: Any, nodes: Mapping[str, Node]) -> tuple[str, ...]:
         # Functions from before control outputs ran every op that is there only for its effect.
         return tuple(node.name for node in nodes.values() if node.stateful and node.dtypes == ())
     wanted = set(function.control_ret.values())
-    for name in wanted - nodes.keys():
-        raise GraphError(f"function '{function.signature.name}' must run '{name}', which it does not define")
-    return tuple(name for name in nodes if name in wanted)
+    return (*(name for name in nodes if name in wanted), *sorted(wanted - nodes.keys()))
 
 
 @functools.cache

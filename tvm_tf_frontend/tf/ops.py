@@ -116,7 +116,7 @@ def arg_dtypes(args: Iterable[Any], attrs: Mapping[str, Any]) -> tuple[str, ...]
     return tuple(map(str, dtypes))
 
 
-def evaluate(node: Node, inputs: list[np.ndarray]) -> list[np.ndarray] | None:
+def evaluate(node: Node, inputs: list[np.ndarray], elements: int = FOLD_ELEMENTS) -> list[np.ndarray] | None:
     """Run one node on TensorFlow's CPU kernel. None if that is unsafe, wasteful or fails."""
     if node.op == "Const":
         return [node.attrs["value"]]
@@ -127,7 +127,7 @@ def evaluate(node: Node, inputs: list[np.ndarray]) -> list[np.ndarray] | None:
         dtypes = arg_dtypes(definition.input_arg, node.attrs)
         declared = {attr.name: node.attrs[attr.name] for attr in definition.attr}
         attrs = {name: _eager_attr(value) for name, value in declared.items()}
-        limit = max(FOLD_ELEMENTS, FOLD_GROWTH * sum(array.size for array in inputs))
+        limit = max(elements, FOLD_GROWTH * sum(array.size for array in inputs))
         if _result_size(node, inputs, dtypes, attrs) > limit:
             return None
         with context.eager_mode(), tf.device("/CPU:0"):

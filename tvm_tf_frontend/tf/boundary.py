@@ -1,0 +1,210 @@
+"""Chooses a model's inputs and outputs from the user's options, the signature and the graph."""
+
+import difflib
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import UsageError
+from ..graph.ir import Node, Ref, Shape
+from .decode import PLACEHOLDERS, parse_ref
+from .program import Signature
+
+# Ops that hand over the next batch of an input pipeline. What they return is an input of ours.
+FEEDERS = re.compile(r"IteratorGetNext(Sync)?|QueueDequeue(Many|UpTo)?(V2)?")
+_NO_SIGNATURE = Signature({}, {})
+
+
+class UnknownName(UsageError):
+    """No tensor has this name."""
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    tensor: Ref
+    aliases: tuple[str, ...]
+    # The user's shape, and the signature's.
+    given: Shape | None
+    declared: Shape | None
+
+
+@dataclass(frozen=True)
+class Boundary:
+    inputs: tuple[Input, ...]
+    output_names: tuple[str, ...]
+    outputs: tuple[Ref, ...]
+    effects: tuple[str, ...]
+    # The nodes between the inputs and the outputs.
+    needed: set[str]
+
+
+def choose_boundary(
+    nodes: Mapping[str, Node],
+    signature: Signature | None,
+    inputs: Sequence[str] | None,
+    outputs: Sequence[str] | None,
+    shape: Mapping[str, Any],
+    default_outputs: Callable[[], Iterable[Ref]],
+) -> Boundary:
+    signature = signature or _NO_SIGNATURE
+    if outputs is None:
+        outputs = list(signature.outputs) or [str(ref) for ref in default_outputs()]
+    fetched = tuple(find_tensor(nodes, name, signature.outputs, "outputs") for name in outputs)
+    given = _given_shapes(nodes, shape, signature)
+    named = _named_inputs(nodes, signature.inputs if inputs is None else inputs, signature)
+    if inputs is None:
+        named |= {ref: str(ref) for ref in given if ref not in named and _is_source(nodes[ref.node])}
+
+    # A part cut out of a function does not run the rest for its effects.
+    whole = _tensors_of(signature.outputs).issuperset(fetched)
+    effects = signature.effects if whole and _tensors_of(signature.inputs).issuperset(named) else ()
+    needed, used = _trace(nodes, named, fetched, effects)
+    unnamed = _in_graph_order(nodes, used - named.keys())
+    if inputs is None:
+        keyed = [ref for ref, name in named.items() if name in signature.inputs]
+        keyed = [ref for ref in keyed if whole or ref in used or ref in given]
+        rest = _in_graph_order(nodes, {*unnamed, *(given.keys() & named.keys())} - set(keyed))
+        named = {ref: named.get(ref, str(ref)) for ref in (*keyed, *rest)}
+    elif unnamed:
+        raise UsageError(
+            f"The outputs need {_listed(map(str, unnamed))}, which `inputs=` (--inputs) leaves out. "
+            "Add what is missing, or name outputs that do not need it."
+        )
+    for ref in given.keys() - named.keys():
+        raise UsageError(
+            f"A shape is given for '{ref}' ({nodes[ref.node].op}), which is not an input; the inputs are "
+            f"{_listed(named.values()) or 'none'}. To cut the graph there, name it in `inputs=` (--inputs)."
+        )
+    keys = {parse_ref(tensor): key for key, tensor in signature.inputs.items()}
+    chosen = _inputs(named, given, keys, signature)
+    return Boundary(chosen, tuple(outputs), fetched, effects, needed)
+
+
+def find_tensor(nodes: Mapping[str, Node], name: str, keys: Mapping[str, str], option: str) -> Ref:
+    """The tensor that a signature's key or a tensor's own name stands for."""
+    text = keys.get(name) or keys.get(name.removesuffix(":0")) or name
+    ref = parse_ref(text)
+    if ref.node not in nodes and text in nodes:
+        ref = Ref(text)
+    if ref.node not in nodes:
+        raise UnknownName(
+            f"`{option}` names '{name}', but the model has no such tensor."
+            f"{suggest(ref.node, [*keys, *nodes])} `tvm-tf inspect` lists the inputs and outputs."
+        )
+    node = nodes[ref.node]
+    if node.dtypes is not None and ref.port >= len(node.dtypes):
+        raise UnknownName(
+            f"`{option}` names '{name}', but node '{node.name}' ({node.op}) has "
+            f"{len(node.dtypes) or 'no'} output{'' if len(node.dtypes) == 1 else 's'}."
+        )
+    return ref
+
+
+def suggest(name: str, known: Sequence[str]) -> str:
+    """A sentence that offers the nearest of the known names, if any is near."""
+    folded = name.casefold()
+    same = [other for other in known if folded in (other.casefold(), other.casefold().rpartition("/")[2])]
+    nearest = same[:3] or difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+    return f" Did you mean {_listed(nearest, ' or ')}?" if nearest else ""
+
+
+def parse_shape(name: str, dims: Any) -> Shape:
+    """A shape as users write it: a sequence or a TensorShape of ints, None, -1 and names."""
+    try:
+        if isinstance(dims, str | bytes | Mapping):
+            raise TypeError
+        return Shape(tuple(map(_parse_dim, dims)))
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"The shape of '{name}' must be a list of dims, not {dims!r}. A dim is an int, None or -1 "
+            "for an unknown size, or a name that equal unknown sizes share."
+        ) from None
+
+
+def _parse_dim(dim: Any) -> int | str | None:
+    dim = getattr(dim, "value", dim)  # TF1's Dimension
+    if dim is None or dim == "?":
+        return None
+    if isinstance(dim, str) and dim and not re.fullmatch(r"-?\d+", dim):
+        return dim
+    size = int(dim) if isinstance(dim, str) else operator.index(dim)
+    if isinstance(dim, bool) or not -1 <= size < 2**63:
+        raise ValueError
+    return None if size == -1 else size
+
+
+def _given_shapes(
+    nodes: Mapping[str, Node], shape: Mapping[str, Any], signature: Signature
+) -> dict[Ref, Shape]:
+    given: dict[Ref, Shape] = {}
+    for name, dims in shape.items():
+        ref, parsed = find_tensor(nodes, name, signature.inputs, "shape"), parse_shape(name, dims)
+        if given.setdefault(ref, parsed) != parsed:
+            raise UsageError(f"`shape` gives two different shapes for '{ref}'. Keep one.")
+    return given
+
+
+def _named_inputs(nodes: Mapping[str, Node], names: Iterable[str], signature: Signature) -> dict[Ref, str]:
+    named: dict[Ref, str] = {}
+    for name in names:
+        ref = find_tensor(nodes, name, signature.inputs, "inputs")
+        if ref in named:
+            raise UsageError(f"The inputs '{named[ref]}' and '{name}' are the same tensor. Name it once.")
+        named[ref] = name
+    return named
+
+
+def _inputs(
+    named: Mapping[Ref, str], given: Mapping[Ref, Shape], keys: Mapping[Ref, str], signature: Signature
+) -> tuple[Input, ...]:
+    taken = {parse_ref(name) for name in named.values()}
+    inputs = []
+    for ref, name in named.items():
+        spellings = [str(ref), *([keys[ref]] if ref in keys else [])]
+        aliases = tuple(dict.fromkeys(text for text in spellings if parse_ref(text) not in taken))
+        inputs.append(Input(name, ref, aliases, given.get(ref), signature.shapes.get(keys.get(ref, ""))))
+    return tuple(inputs)
+
+
+def _trace(
+    nodes: Mapping[str, Node], fed: Iterable[Ref], outputs: Iterable[Ref], effects: Iterable[str]
+) -> tuple[set[str], set[Ref]]:
+    """The nodes that must run, and the tensors that must be fed for that."""
+    fed = set(fed)
+    fed_nodes = {ref.node for ref in fed}
+    needed: set[str] = set()
+    used: set[Ref] = set()
+    pending: list[Ref | str] = [*outputs, *effects]
+    while pending:
+        item = pending.pop()
+        name = item.node if isinstance(item, Ref) else item
+        if item in fed:
+            used.add(Ref(*item))
+        elif name in needed or name not in nodes or item in fed_nodes:
+            continue  # A dangling edge is reported when the graph is validated.
+        elif nodes[name].op in PLACEHOLDERS or FEEDERS.fullmatch(nodes[name].op):
+            used.update([item] if isinstance(item, Ref) else [])
+        else:
+            needed.add(name)
+            pending += [*nodes[name].inputs, *nodes[name].controls]
+    return needed, used
+
+
+def _is_source(node: Node) -> bool:
+    return node.op in PLACEHOLDERS or node.op == "PlaceholderWithDefault" or bool(FEEDERS.fullmatch(node.op))
+
+
+def _tensors_of(keyed: Mapping[str, str]) -> set[Ref]:
+    return set(map(parse_ref, keyed.values()))
+
+
+def _in_graph_order(nodes: Mapping[str, Node], refs: Iterable[Ref]) -> list[Ref]:
+    position = {name: index for index, name in enumerate(nodes)}
+    return sorted(refs, key=lambda ref: (position[ref.node], ref.port))
+
+
+def _listed(names: Iterable[str], separator: str = ", ") -> str:
+    return separator.join(f"'{name}'" for name in names)

@@ -1,0 +1,87 @@
+"""Reads variables from a checkpoint's files."""
+
+import functools
+import glob
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ..errors import LoadError
+from .values import as_array, require_fit
+
+# TensorFlow's reader passes on whatever its C++ half raises.
+_READ_ERRORS = (tf.errors.OpError, RuntimeError, ValueError, IndexError)
+
+
+class Checkpoint:
+    """Opens the files on first use, so that a model with no variables needs none."""
+
+    def __init__(self, prefix: str):
+        self._prefix = prefix
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._shapes
+
+    def read(self, key: str, slices: str = "") -> np.ndarray:
+        """One tensor, or the part of it that a saver's "shape and slices" text selects."""
+        if key not in self:
+            raise LoadError(
+                f"The checkpoint '{self._prefix}' does not hold '{key}', which the graph restores. "
+                "They come from different models; export both again."
+            )
+        require_fit(self._shapes[key], self._dtypes[key].name)
+        try:
+            value = as_array(self._reader.get_tensor(key))
+        except _READ_ERRORS as error:
+            raise LoadError(f"Cannot read '{key}' from the checkpoint: {self._diagnose(error)}") from None
+        return value[_parse_slices(slices)].copy() if slices else value
+
+    @functools.cached_property
+    def _reader(self) -> Any:
+        if not any(Path(self._prefix + suffix).is_file() for suffix in (".index", "")):
+            raise LoadError(
+                f"The model has variables, but '{self._prefix}.index' is missing. Copy the whole model, "
+                "with its .index and .data-* files."
+            )
+        try:
+            return tf.compat.v1.train.NewCheckpointReader(self._prefix)
+        except _READ_ERRORS as error:
+            raise LoadError(f"Cannot open the checkpoint: {self._diagnose(error, '.index')}") from None
+
+    @functools.cached_property
+    def _shapes(self) -> dict[str, list[int]]:
+        return self._reader.get_variable_to_shape_map()
+
+    @functools.cached_property
+    def _dtypes(self) -> dict[str, Any]:
+        return self._reader.get_variable_to_dtype_map()
+
+    def _diagnose(self, error: Exception, suffix: str = ".data-*") -> str:
+        shards = sorted(glob.glob(glob.escape(self._prefix) + ".data-*-of-*"))
+        for path in glob.glob(glob.escape(self._prefix) + suffix):
+            with open(path, "rb") as file:
+                if is_lfs_pointer(file.read(64)):
+                    return f"'{path}' is a Git LFS pointer, not the data. Run `git lfs pull`."
+        if not shards:
+            return f"its variable shards, '{self._prefix}.data-*', are missing. Copy the whole model."
+        total = shards[0].rpartition("-of-")[2]
+        if total.isdigit() and len(shards) < int(total):
+            expected = (f"{self._prefix}.data-{index:05}-of-{total}" for index in range(int(total)))
+            missing = next(path for path in expected if path not in shards)
+            return f"the variable shard '{missing}' is missing. Copy the whole model."
+        reason = str(getattr(error, "message", error)).strip().splitlines()
+        return f"'{self._prefix}{suffix}' is truncated or damaged ({''.join(reason[:1])}). Copy it again."
+
+
+def is_lfs_pointer(head: bytes) -> bool:
+    return head.startswith(b"version https://git-lfs")
+
+
+def _parse_slices(text: str) -> tuple[slice, ...]:
+    """ "10 4 0,5:-" is the first five rows of a 10 by 4 tensor."""
+    parts = [part.partition(",") for part in text.split()[-1].split(":")]
+    return tuple(
+        slice(int(start), int(start) + int(size)) if size else slice(None) for start, _, size in parts
+    )

@@ -1,0 +1,198 @@
+"""Reads models that are objects in this process: graphs, functions, modules and Keras models."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.util import nest
+
+from ..errors import UnsupportedError, UsageError
+from ..graph.ir import DType, Node, Shape
+from .boundary import parse_shape, suggest
+from .decode import parse_ref
+from .meta_graph import read_meta_graph
+from .ops import attr_defaults
+from .program import Program, Signature
+from .values import as_array, decode_dtype
+
+_TABLE_DTYPES = (tf.int64, tf.string, tf.int32, tf.float32, tf.float64, tf.bool)
+
+
+def read_object(source: Any, shape: Mapping[str, Any], signature: str | None = None) -> Program:
+    if isinstance(source, tf.compat.v1.GraphDef):
+        return Program(source)
+    if isinstance(source, tf.compat.v1.MetaGraphDef):
+        return read_meta_graph(source, "MetaGraphDef")
+    if isinstance(source, tf.Graph):
+        return Program(source.as_graph_def(), "Graph")
+    if isinstance(source, tf.types.experimental.ConcreteFunction):
+        return read_function(source)
+    if hasattr(source, "get_concrete_function"):
+        return read_function(_concrete(source, shape))
+    if "keras" in sys.modules and isinstance(source, sys.modules["keras"].Layer):
+        from .keras_model import read_keras_model  # Importing Keras takes seconds.
+
+        return read_keras_model(source, shape)
+    if isinstance(source, tf.Module | tf.__internal__.tracking.AutoTrackable):
+        name, function = _entry_point(source, signature)
+        concrete = _concrete(function, shape) if hasattr(function, "get_concrete_function") else function
+        return read_function(concrete, "tf.Module", name)
+    raise UsageError(
+        f"A {type(source).__name__} is not a model. Pass a path, a GraphDef, a Graph, a tf.function, "
+        "a tf.Module or a Keras model."
+    )
+
+
+def read_function(
+    function: Any, format: str = "function", name: str = "serving_default", keys: Iterable[str] | None = None
+) -> Program:
+    """A concrete function, with the present values of what it captures. `keys` rename its inputs."""
+    graph = function.graph
+    graph_def = graph.as_graph_def()
+    captured = function.captured_inputs
+    count = len(function.inputs) - len(captured)
+    arguments, captures = function.inputs[:count], function.inputs[count:]
+    signature = Signature(
+        inputs=dict(zip(keys or _input_keys(arguments), (t.name for t in arguments), strict=True)),
+        outputs=_outputs(function),
+        effects=tuple(operation.name for operation in graph.control_outputs),
+    )
+    variables = {id(variable.handle): variable for variable in function.variables}
+    with context.eager_mode():
+        nodes = [
+            _captured(inner.op.name, outer, variables.get(id(outer)), graph_def)
+            for inner, outer in zip(captures, captured, strict=True)
+        ]
+    replacements = {node.name: node for node in nodes}
+    return Program(graph_def, format, {name: signature}, replacements, init_ops=(), function=function)
+
+
+def tensor_spec(name: str, dims: Any, dtype: Any) -> Any:
+    """A TensorSpec to trace with, from a shape as users write it."""
+    sizes = [dim if isinstance(dim, int) else None for dim in parse_shape(name, dims).dims or ()]
+    return tf.TensorSpec(sizes, dtype, name)
+
+
+def _concrete(function: Any, shape: Mapping[str, Any]) -> Any:
+    if function.input_signature is not None:
+        return function.get_concrete_function()
+    traced = getattr(function, "concrete_functions", None) or function._list_all_concrete_functions()
+    if len(traced) == 1:
+        return traced[0]
+    way_out = "Give it an input_signature, or pass function.get_concrete_function(tf.TensorSpec(...))."
+    if traced:
+        raise UsageError(f"The tf.function has been traced for {len(traced)} sets of arguments. {way_out}")
+    names = [parse_ref(name).node for name in shape]
+    specs = {
+        name: tensor_spec(name, dims, tf.float32) for name, dims in zip(names, shape.values(), strict=True)
+    }
+    try:
+        return function.get_concrete_function(**specs)
+    except (TypeError, ValueError) as error:
+        reason = str(error).strip().splitlines()[-1].strip()
+        raise UsageError(f"The tf.function does not say what it takes ({reason}). {way_out}") from error
+
+
+def _entry_point(module: Any, name: str | None) -> tuple[str, Any]:
+    """The function that `name` picks, or else the one that the module is evidently for."""
+    functions = dict(getattr(module, "signatures", None) or {})
+    if name is not None or not functions:
+        defined = itertools.chain(*(vars(owner).items() for owner in (module, *type(module).__mro__)))
+        functions |= {key: getattr(module, key) for key, value in defined if _is_function(value)}
+        if not functions and callable(module):
+            functions["__call__"] = tf.function(module.__call__)
+    defaults = [key for key in ("serving_default", "__call__") if key in functions] or list(functions)
+    if name is None and (len(defaults) == 1 or defaults[:1] == ["serving_default"]):
+        name = defaults[0]
+    if name is not None and name in functions:
+        return name, functions[name]
+    if not functions:
+        raise UsageError("The module has no tf.function. Pass a tf.function that calls it.")
+    listed = ", ".join(f"'{key}'" for key in functions)
+    problem = (
+        f"no function '{name}'.{suggest(name, list(functions))} It has" if name else "several functions:"
+    )
+    raise UsageError(f"The module has {problem} {listed}. Choose with `signature=`.")
+
+
+def _is_function(value: Any) -> bool:
+    return isinstance(
+        value, tf.types.experimental.PolymorphicFunction | tf.types.experimental.ConcreteFunction
+    )
+
+
+def _input_keys(arguments: list[Any]) -> list[str]:
+    """The names that the user gave, which TensorFlow may have had to change for its placeholders."""
+    attrs = [tensor.op.node_def.attr for tensor in arguments]
+    names = [attr["_user_specified_name"].s.decode() for attr in attrs]
+    distinct = all(names) and len(set(names)) == len(names)
+    return names if distinct else [tensor.op.name for tensor in arguments]
+
+
+def _outputs(function: Any) -> dict[str, str]:
+    """Results in a dict go by their keys, and others by position, as in a SavedModel."""
+    structure = function.structured_outputs
+    tensors = [tensor.name for tensor in function.outputs]
+    if not tensors:
+        raise UsageError("The function returns no tensor, so there is nothing to compile.")
+    leaves = nest.flatten_with_joined_string_paths(structure, expand_composites=True)
+    keys = [path for path, leaf in leaves if leaf is not None]
+    if not isinstance(structure, Mapping) or len(keys) != len(tensors):
+        keys = [f"output_{index}" for index in range(len(tensors))]
+    return dict(zip(keys, tensors, strict=True))
+
+
+def _captured(name: str, value: Any, variable: Any, graph_def: Any) -> Node:
+    if not isinstance(value, tf.__internal__.EagerTensor):
+        raise UnsupportedError(
+            f"The function captures '{value.name}' from an outer graph, where it has no value. "
+            "Build the function eagerly, or pass that whole graph."
+        )
+    if value.dtype == tf.variant:
+        raise UnsupportedError(
+            f"The function captures a dataset or list ('{name}'). Pass its tensors instead."
+        )
+    if value.dtype != tf.resource:
+        dtype = value.dtype.name
+        return Node(name, "Const", attrs={"dtype": DType(dtype), "value": as_array(value)}, dtypes=(dtype,))
+    found = _variable(value, variable) or _table(value, graph_def)
+    if found is None:
+        raise UnsupportedError(
+            f"The function captures a resource ('{name}') that is neither a variable nor a filled lookup "
+            "table. If it is an iterator, make its elements arguments of the function."
+        )
+    op, attrs = found
+    attrs = attr_defaults(op) | attrs | {"shared_name": name}
+    return Node(name, op, attrs=attrs, dtypes=("resource",), stateful=True)
+
+
+def _variable(handle: Any, variable: Any) -> tuple[str, dict[str, Any]] | None:
+    described = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
+    if variable is None and len(described) != 1:
+        return None
+    dtype = variable.dtype.name if variable is not None else decode_dtype(described[0].dtype)
+    try:
+        value = as_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.as_dtype(str(dtype))))
+    except tf.errors.OpError:
+        return None
+    declared = value.shape if variable is None else variable.shape
+    dims = None if variable is not None and declared.rank is None else tuple(declared)
+    return "VarHandleOp", {"dtype": DType(dtype), "shape": Shape(dims), "_value": value}
+
+
+def _table(handle: Any, graph_def: Any) -> tuple[str, dict[str, Any]] | None:
+    """A handle does not tell its table's dtypes, but TensorFlow refuses the wrong ones."""
+    for key_dtype, value_dtype in itertools.product(_TABLE_DTYPES[:3], _TABLE_DTYPES):
+        try:
+            keys, values = tf.raw_ops.LookupTableExportV2(
+                table_handle=handle, Tkeys=key_dtype, Tvalues=value_dtype
+            )
+        except tf.errors.OpError:
+            continue
+        attrs = {"key_dtype": DType(keys.dtype.name), "value_dtype": DType(values.dtype.name)}
+        attrs |= {"_keys": as_array(keys), "_values": as_array(values)}
+        return "HashTableV2", attrs
+    return None

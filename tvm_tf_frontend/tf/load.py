@@ -1,0 +1,195 @@
+"""From anything that holds a TensorFlow model to a prepared graph."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ..errors import UnsupportedError, UsageError
+from ..graph.edit import by_name, no_op, redirect
+from ..graph.ir import Graph, Node, Ref
+from ..graph.order import prune
+from ..graph.prepare import prepare
+from .boundary import Boundary, UnknownName, choose_boundary, suggest
+from .cut import cut
+from .decode import Nodes
+from .files import read_path
+from .initial import VARIABLES, InitialValues, resource_key
+from .live import read_object
+from .program import Program, Signature
+from .sinks import default_outputs
+
+DEFAULT_SIGNATURE = "serving_default"
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A prepared graph, and the names by which its user knows its inputs and outputs."""
+
+    graph: Graph
+    input_names: tuple[str, ...]
+    input_aliases: tuple[tuple[str, ...], ...]
+    output_names: tuple[str, ...]
+    # Files that string constants of the graph name.
+    assets: tuple[Path, ...] = ()
+    # The inputs and outputs as tensors of the GraphDef that was read. None if some lie in functions.
+    boundary: Boundary | None = None
+
+
+def read(
+    source: Any,
+    *,
+    tags: str | Sequence[str] | None = None,
+    shape: Mapping[str, Any] | None = None,
+    signature: str | None = None,
+    allow_lambda: bool = False,
+) -> Program:
+    """Open a model. `load` takes the result as a source.
+
+    `shape` and `signature` matter only for what has yet to be traced.
+    """
+    if isinstance(source, Program):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return read_path(Path(source), tags, shape or {}, allow_lambda)
+    return read_object(source, shape or {}, signature)
+
+
+def load(
+    source: Any,
+    *,
+    inputs: str | Sequence[str] | None = None,
+    outputs: str | Sequence[str] | None = None,
+    shape: Mapping[str, Any] | None = None,
+    signature: str | None = None,
+    tags: str | Sequence[str] | None = None,
+    allow_lambda: bool = False,
+    allow_unknown_rank: bool = False,
+) -> Source:
+    """Read a model, cut it to its inputs and outputs, give its variables their values, and prepare it."""
+    inputs, outputs = _names("inputs", inputs), _names("outputs", outputs)
+    if outputs == []:
+        raise UsageError("`outputs` is empty. Name at least one tensor, or leave the option out.")
+    if not isinstance(shape, Mapping | None):
+        raise UsageError(f"`shape` must map input names to dims, as in {{'x': [1, None, 3]}}, not {shape!r}.")
+    shape = {_name("shape", key): dims for key, dims in (shape or {}).items()}
+    program = read(source, tags=tags, shape=shape, signature=signature, allow_lambda=allow_lambda)
+    chosen = _choose_signature(program, signature, outputs)
+    try:
+        loaded = _cut_program(program, chosen, inputs, outputs, shape)
+    except UnknownName:
+        if not program.graph_def.library.function:
+            raise
+        loaded = _cut_inlined(program, chosen, inputs, outputs, shape)
+    if not allow_unknown_rank:
+        _require_ranks(loaded)
+    return loaded
+
+
+def _names(option: str, names: Any) -> list[str] | None:
+    if names is None:
+        return None
+    several = isinstance(names, Sequence | Mapping) and not isinstance(names, str)
+    return [_name(option, name) for name in (names if several else [names])]
+
+
+def _name(option: str, name: Any) -> str:
+    text = getattr(name, "name", name)  # A symbolic tensor stands for its name.
+    if not isinstance(text, str):
+        raise UsageError(f"`{option}` takes the names of tensors, not {name!r}.")
+    return text
+
+
+def _choose_signature(program: Program, name: str | None, outputs: Sequence[str] | None) -> Signature | None:
+    signatures = program.signatures
+    listed = ", ".join(f"'{key}'" for key in signatures)
+    if name is not None:
+        if name not in signatures:
+            known = f"It has {listed}.{suggest(name, list(signatures))}" if signatures else "It has none."
+            raise UsageError(f"The model has no signature '{name}'. {known}")
+        return signatures[name]
+    if DEFAULT_SIGNATURE in signatures or len(signatures) <= 1:
+        return signatures.get(DEFAULT_SIGNATURE) or next(iter(signatures.values()), None)
+    if outputs is not None:
+        having = [item for item in signatures.values() if item.outputs.keys() & set(outputs)]
+        if len(having) <= 1:
+            return next(iter(having), None)
+    raise UsageError(f"The model has several signatures: {listed}. Choose with `signature=` (--signature).")
+
+
+def _cut_program(
+    program: Program,
+    signature: Signature | None,
+    inputs: Sequence[str] | None,
+    outputs: Sequence[str] | None,
+    shape: Mapping[str, Any],
+) -> Source:
+    nodes = Nodes(program.graph_def, InitialValues(program).attach)
+    boundary = choose_boundary(nodes, signature, inputs, outputs, shape, lambda: default_outputs(nodes))
+    graph = _merge_variables(prepare(cut(nodes, boundary, program.graph_def)))
+    return _source(graph, boundary, program)
+
+
+def _cut_inlined(
+    program: Program,
+    signature: Signature | None,
+    inputs: Sequence[str] | None,
+    outputs: Sequence[str] | None,
+    shape: Mapping[str, Any],
+) -> Source:
+    """Cut at tensors inside functions, which have names only once the calls are inlined."""
+    try:
+        whole = _cut_program(program, signature, None, outputs, {})
+    except UnknownName:
+        whole = _cut_program(program, signature, None, None, {})
+    graph = whole.graph
+    inlined = Signature(
+        inputs=dict(zip(whole.input_names, graph.inputs, strict=True)),
+        outputs=dict(zip(whole.output_names, map(str, graph.outputs), strict=True)),
+        effects=graph.effects,
+    )
+    boundary = choose_boundary(graph.nodes, inlined, inputs, outputs, shape, list)
+    return replace(_source(cut(graph.nodes, boundary), boundary, program), boundary=None)
+
+
+def _source(graph: Graph, boundary: Boundary, program: Program) -> Source:
+    names = tuple(item.name for item in boundary.inputs)
+    aliases = tuple(item.aliases for item in boundary.inputs)
+    return Source(graph, names, aliases, boundary.output_names, program.assets, boundary)
+
+
+def _merge_variables(graph: Graph) -> Graph:
+    """Leave one node for each variable, where several have the same shared name."""
+    first: dict[Any, Node] = {}
+    aliases: dict[Ref, Ref] = {}
+    for node in graph.nodes.values():
+        if node.op in VARIABLES and first.setdefault(resource_key(node), node) is not node:
+            aliases[Ref(node.name)] = Ref(first[resource_key(node)].name)
+    if aliases:
+        nodes = (
+            no_op(node.name, node.controls) if Ref(node.name) in aliases else redirect(node, aliases)
+            for node in graph.nodes.values()
+        )
+        outputs = tuple(aliases.get(ref, ref) for ref in graph.outputs)
+        graph = prune(replace(graph, nodes=by_name(nodes), outputs=outputs))
+    for node in graph.walk():
+        if node.op in VARIABLES and first.setdefault(resource_key(node), node) is not node and graph.effects:
+            raise UnsupportedError(
+                f"Node '{node.name}' ({node.op}), inside a loop or branch, shares its variable with node "
+                f"'{first[resource_key(node)].name}' by name. Create the variable once, outside."
+            )
+    return graph
+
+
+def _require_ranks(source: Source) -> None:
+    graph = source.graph
+    pairs = zip(source.input_names, graph.inputs, strict=True)
+    if unknown := [name for name, node in pairs if graph.nodes[node].attrs["shape"].dims is None]:
+        flags = " ".join(f"--shape '{name}:[1,?,3]'" for name in unknown)
+        entries = ", ".join(f"{name!r}: [1, None, 3]" for name in unknown)
+        raise UsageError(
+            f"The model does not say what rank {', '.join(map(repr, unknown))} "
+            f"{'has' if len(unknown) == 1 else 'have'}. Give the shape, as in {flags} or "
+            f"shape={{{entries}}}, with ? or None for a size that varies and [] for a scalar."
+        )

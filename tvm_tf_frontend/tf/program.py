@@ -1,0 +1,41 @@
+"""What every kind of source is read into, before its inputs and outputs are chosen."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..graph.ir import Node, Shape
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A model's own idea of its interface. Keys are the public names, values name tensors."""
+
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+    # What it declares for its inputs, by key.
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    # Nodes that run on every call.
+    effects: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A GraphDef, and whatever its source knows besides."""
+
+    graph_def: Any
+    format: str = "GraphDef"
+    signatures: Mapping[str, Signature] = field(default_factory=dict)
+    # Nodes that stand in for those of the same name: captured values, and the paths of assets.
+    replacements: Mapping[str, Node] = field(default_factory=dict)
+    # The prefix of the files that hold the variables, and the SaverDef that says which is which.
+    checkpoint: str | None = None
+    saver: Any = None
+    # Nodes that run once on loading. None if the source does not say: initialisers are then looked for.
+    init_ops: tuple[str, ...] | None = None
+    # The folder outside which a model that came from a file may not make us read.
+    folder: Path | None = None
+    assets: tuple[Path, ...] = ()
+    # The concrete function that the GraphDef was taken from.
+    function: Any = None
