@@ -16,6 +16,7 @@ from .ops import arg_dtypes, op_def
 from .values import decode_shape
 
 _UNKNOWN = Shape(None)
+_UPDATES = frozenset({"AssignAdd", "AssignSub", "AssignAddVariableOp", "AssignSubVariableOp"})
 # Shape functions read small constants. Larger ones are not worth copying for them.
 _LARGE_CONSTANT_BYTES = 4096
 
@@ -78,6 +79,11 @@ def _input_shapes(nodes: Mapping[str, Node], boundary: Boundary, graph_def: Any)
         return shapes
     inner = [ref for ref in unknown if nodes[ref.node].op not in PLACEHOLDERS]
     shapes |= _infer(graph_def, inner, {}) or {}
+    for name in boundary.needed:
+        # What is added to a variable must have its shape exactly.
+        if nodes[name].op in _UPDATES and nodes[name].inputs[1] in unknown:
+            variable, amount = nodes[name].inputs
+            shapes[amount] = nodes[variable.node].attrs.get("shape", shapes[amount])
     # Old graphs write "scalar" for "unknown" too. Believe it if the graph makes sense that way.
     scalars = {ref: Shape(()) for ref in unknown if MAYBE_SCALAR in nodes[ref.node].attrs}
     if scalars and _infer(graph_def, boundary.outputs, shapes | scalars) is not None:

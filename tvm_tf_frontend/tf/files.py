@@ -128,7 +128,7 @@ def _weights_for(meta: Path) -> Path:
     """The checkpoint that goes with a .meta file: its namesake, or else the folder's latest."""
     own = meta.with_suffix("")
     indexes = sorted((path.stem for path in meta.parent.glob("*.index")), key=natural_order)
-    if own.name in indexes or own.is_file() and own != meta:
+    if own.name in indexes or (own.is_file() and own != meta):
         return own
     # Training often writes the graph once, and then only weights.
     family = re.sub(r"-\d+$", "", own.name)

@@ -1,8 +1,9 @@
 """Reads models that are objects in this process: graphs, functions, modules and Keras models."""
 
 import itertools
+import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -47,17 +48,21 @@ def read_object(source: Any, shape: Mapping[str, Any], signature: str | None = N
 
 
 def read_function(
-    function: Any, format: str = "function", name: str = "serving_default", keys: Iterable[str] | None = None
+    function: Any,
+    format: str = "function",
+    name: str = "serving_default",
+    input_keys: Sequence[str] = (),
+    output_keys: Sequence[str] = (),
 ) -> Program:
-    """A concrete function, with the present values of what it captures. `keys` rename its inputs."""
+    """A concrete function, with the present values of what it captures."""
     graph = function.graph
     graph_def = graph.as_graph_def()
     captured = function.captured_inputs
     count = len(function.inputs) - len(captured)
     arguments, captures = function.inputs[:count], function.inputs[count:]
     signature = Signature(
-        inputs=dict(zip(keys or _input_keys(arguments), (t.name for t in arguments), strict=True)),
-        outputs=_outputs(function),
+        inputs=dict(zip(input_keys or _input_keys(arguments), (t.name for t in arguments), strict=True)),
+        outputs=_outputs(function, output_keys),
         effects=tuple(operation.name for operation in graph.control_outputs),
     )
     variables = {id(variable.handle): variable for variable in function.variables}
@@ -76,6 +81,14 @@ def tensor_spec(name: str, dims: Any, dtype: Any) -> Any:
     return tf.TensorSpec(sizes, dtype, name)
 
 
+def last_line(error: BaseException) -> str:
+    """The cause in a TensorFlow or Keras error, without the traces and arguments around it."""
+    text = re.sub(r"\x1b\[\d+m", "", str(error))
+    text = re.split(r"\s*(?:Call a|A)rguments received by", text)[0].rpartition("Exception encountered: ")[2]
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    return lines[-1] if lines else type(error).__name__
+
+
 def _concrete(function: Any, shape: Mapping[str, Any]) -> Any:
     if function.input_signature is not None:
         return function.get_concrete_function()
@@ -92,7 +105,7 @@ def _concrete(function: Any, shape: Mapping[str, Any]) -> Any:
     try:
         return function.get_concrete_function(**specs)
     except (TypeError, ValueError) as error:
-        reason = str(error).strip().splitlines()[-1].strip()
+        reason = last_line(error)
         raise UsageError(f"The tf.function does not say what it takes ({reason}). {way_out}") from error
 
 
@@ -132,15 +145,16 @@ def _input_keys(arguments: list[Any]) -> list[str]:
     return names if distinct else [tensor.op.name for tensor in arguments]
 
 
-def _outputs(function: Any) -> dict[str, str]:
+def _outputs(function: Any, keys: Sequence[str]) -> dict[str, str]:
     """Results in a dict go by their keys, and others by position, as in a SavedModel."""
     structure = function.structured_outputs
     tensors = [tensor.name for tensor in function.outputs]
     if not tensors:
         raise UsageError("The function returns no tensor, so there is nothing to compile.")
     leaves = nest.flatten_with_joined_string_paths(structure, expand_composites=True)
-    keys = [path for path, leaf in leaves if leaf is not None]
-    if not isinstance(structure, Mapping) or len(keys) != len(tensors):
+    if isinstance(structure, Mapping):
+        keys = [path for path, leaf in leaves if leaf is not None]
+    if len(keys) != len(tensors):
         keys = [f"output_{index}" for index in range(len(tensors))]
     return dict(zip(keys, tensors, strict=True))
 

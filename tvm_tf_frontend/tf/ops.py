@@ -120,7 +120,7 @@ def evaluate(node: Node, inputs: list[np.ndarray], elements: int = FOLD_ELEMENTS
     """Run one node on TensorFlow's CPU kernel. None if that is unsafe, wasteful or fails."""
     if node.op == "Const":
         return [node.attrs["value"]]
-    if not _may_fold(node):
+    if not may_fold(node):
         return None
     definition = op_def(node.op)
     try:
@@ -140,7 +140,7 @@ def evaluate(node: Node, inputs: list[np.ndarray], elements: int = FOLD_ELEMENTS
         return None
 
 
-def _may_fold(node: Node) -> bool:
+def may_fold(node: Node) -> bool:
     return bool(
         node.dtypes
         and not node.stateful
