@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +33,14 @@ def unique(items: Iterable[T]) -> tuple[T, ...]:
 
 def by_name(nodes: Iterable[Node]) -> dict[str, Node]:
     return {node.name: node for node in nodes}
+
+
+def scope_of(names: Iterable[str]) -> str:
+    """The longest run of whole `/` segments that comes before every name's last."""
+    shared = takewhile(
+        lambda column: len(set(column)) == 1, zip(*(n.split("/")[:-1] for n in names), strict=False)
+    )
+    return "/".join(column[0] for column in shared)
 
 
 def dtype_of(nodes: Mapping[str, Node], ref: Ref) -> str | None:

@@ -8,29 +8,29 @@ from .order import dependencies
 
 # Stateful, but running one changes nothing that another node could see.
 _OBSERVERS = frozenset(
-    """
-    VarHandleOp Variable VariableV2 ReadVariableOp ResourceGather ResourceGatherNd VariableShape
-    VarIsInitializedOp IsVariableInitialized HashTable HashTableV2 MutableHashTable MutableHashTableV2
-    LookupTableFind LookupTableFindV2 LookupTableSize LookupTableSizeV2 LookupTableExport LookupTableExportV2
-    """.split()
+    {"VarHandleOp", "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+    | {"Variable", "VariableV2", "VarIsInitializedOp", "IsVariableInitialized"}
+    | {"HashTable", "MutableHashTable", "LookupTableFind", "LookupTableSize", "LookupTableExport"}
+    | {"HashTableV2", "MutableHashTableV2", "LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"}
 )
 _RANDOM = frozenset(
-    """
-    RandomUniform RandomUniformInt RandomStandardNormal TruncatedNormal ParameterizedTruncatedNormal
-    RandomGamma RandomPoisson RandomPoissonV2 RandomShuffle Multinomial
-    """.split()
+    {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomShuffle"}
+    | {"ParameterizedTruncatedNormal", "RandomGamma", "RandomPoisson", "RandomPoissonV2", "Multinomial"}
 )
 # These compute nothing, so they cannot fail either.
 _PLUMBING = frozenset(
     {"_Arg", "Placeholder", "Const", "Identity", "RefIdentity", "IdentityN", "NoOp", "ControlTrigger"}
 )
+_ROUTING = frozenset({"RefEnter", "RefExit", "RefMerge", "RefSwitch", "RefNextIteration"})
+_HARMLESS = _OBSERVERS | _RANDOM | _PLUMBING | _ROUTING
+
 STRUCTURED = frozenset({"If", "Case", "While"})
 
 
 def has_effect(node: Node) -> bool:
-    if not node.stateful or node.op in _OBSERVERS or node.op in _RANDOM or node.op in _PLUMBING:
-        return False
-    return node.op not in STRUCTURED or any(graph.effects for graph in node.subgraphs())
+    if node.op in STRUCTURED:
+        return any(graph.effects or any(map(has_effect, graph.nodes.values())) for graph in node.subgraphs())
+    return node.stateful and node.op not in _HARMLESS
 
 
 def is_repeatable(node: Node) -> bool:

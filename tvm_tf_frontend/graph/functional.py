@@ -25,6 +25,11 @@ def operands_of(node: Node) -> tuple[Ref, ...]:
     return node.inputs if node.op == "While" else node.inputs[1:]
 
 
+def carried_count(node: Node) -> int:
+    """How many of the first operands change from trip to trip."""
+    return len(node.attrs["body"].outputs) if node.op == "While" else 0
+
+
 def structured(
     name: str, op: str, inputs: Iterable[Ref], graphs: Sequence[Graph], controls: Iterable[str] = ()
 ) -> Node:
@@ -91,10 +96,10 @@ def bypass_unchanged(graph: Graph) -> Graph:
         nodes[node.name] = _without_results(node, kept)
         aliases.update({Ref(node.name, old): Ref(node.name, new) for new, old in enumerate(kept)})
         for port, ref in unchanged.items():
-            # Whatever read this result ran after the node, and still must if that can be told.
+            # Whatever read this result ran after the node, and still must. It may be a variable.
             if node.stateful or node.controls:
                 name = names.fresh(f"{node.name}/output_{port}")
-                nodes[name] = typed(name, "Identity", dtype_of(nodes, ref), [ref], [node.name])
+                nodes[name] = typed(name, "RefIdentity", dtype_of(nodes, ref), [ref], [node.name])
                 ref = Ref(name)
             aliases[Ref(node.name, port)] = ref
     return replace(graph, nodes=nodes, outputs=tuple(aliases.get(ref, ref) for ref in graph.outputs))
@@ -168,7 +173,7 @@ def label_arguments(graph: Graph, sources: Mapping[str, str] | None = None) -> G
         if node.op not in STRUCTURED:
             continue
         graphs = subgraphs_of(node)
-        carried = len(graphs[1].outputs) if node.op == "While" else 0
+        carried = carried_count(node)
         _refuse_carried_resources(node, carried)
         outside = [(sources or {}).get(ref.node, str(ref)) for ref in operands_of(node)]
         labelled = [_label(inner, outside, carried) for inner in graphs]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from .edit import by_name, redirect
 from .effects import STRUCTURED
-from .functional import operands_of, structured, subgraphs_of
+from .functional import carried_count, operands_of, structured, subgraphs_of
 from .ir import Graph, Node, Ref
 
 _RUNS = -1  # In place of a port: the node must run, whichever of its results are read.
@@ -63,7 +63,7 @@ def _to_run(scope: _Scope, node: Node) -> Iterator[tuple[_Scope, Ref]]:
         yield from ((child, ref) for child in children for ref in _running(child.graph.effects))
     elif scope.owner and node.name in scope.positions:
         (parent, owner), index = scope.owner, scope.positions[node.name]
-        carried = owner.op == "While" and index < len(owner.attrs["body"].outputs)
+        carried = index < carried_count(owner)
         yield parent, Ref(owner.name, index) if carried else owner.inputs[index + (owner.op != "While")]
     else:
         yield from ((scope, ref) for ref in node.inputs)

@@ -9,6 +9,7 @@ from .ir import Graph, Node, Ref
 
 MERGES = frozenset({"Merge", "RefMerge"})
 NEXT_ITERATIONS = frozenset({"NextIteration", "RefNextIteration"})
+SWITCHES = frozenset({"Switch", "RefSwitch"})
 
 
 def dependencies(node: Node) -> list[str]:

@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
+from .branches import lift_branches
 from .edit import by_name, map_subgraphs
 from .effects import drop_idle, pin_effects
+from .frames import lift_loops
 from .functional import SPELLINGS, bypass_unchanged, from_tf2, label_arguments
 from .inline import CALLS, inline_calls
 from .ir import Graph
 from .limits import check_limits
 from .liveness import prune_deeply
 from .order import prune, sort, validate
+from .refs import settle_refs
 
 
 def prepare(graph: Graph) -> Graph:
@@ -19,7 +22,7 @@ def prepare(graph: Graph) -> Graph:
     """
     graph = prune(graph)
     check_limits(graph)
-    graph = label_arguments(prune_deeply(_flatten(graph, {})))
+    graph = label_arguments(prune_deeply(settle_refs(_flatten(graph, {}))))
     check_limits(graph)
     return graph
 
@@ -40,8 +43,14 @@ def _flatten(graph: Graph, done: dict[Graph, Graph]) -> Graph:
         if node.op in CALLS or node.op in SPELLINGS:
             node = map_subgraphs(node, function)
         nodes.append(from_tf2(node) if node.op in SPELLINGS else node)
-    return _tidy(replace(graph, nodes=by_name(nodes)))
+    return _finish(lift_loops(replace(graph, nodes=by_name(nodes)), _finish))
+
+
+def _finish(graph: Graph) -> Graph:
+    """Prepare a graph that has no TF1 loops left."""
+    return _tidy(lift_branches(graph, _tidy))
 
 
 def _tidy(graph: Graph) -> Graph:
+    """Prepare a graph that has no TF1 control flow left."""
     return prune(drop_idle(pin_effects(bypass_unchanged(inline_calls(graph)))))
