@@ -1,0 +1,239 @@
+"""Differential tests from tables of cases: TensorFlow against the compiled model.
+
+A family's file lists its cases and ends with `test_op = table(CASES)`. Operands are fed through
+placeholders, so that nothing is folded. Cases are compiled in batches, which is many times faster
+than one by one; a batch that fails is split, so that the blame falls on the right case.
+"""
+
+import itertools
+import zlib
+from collections import Counter
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tensorflow as tf
+import tvm
+from tvm import relax
+
+import tvm_tf_frontend as ttf
+from tvm_tf_frontend.emit.tensors import to_tvm
+from tvm_tf_frontend.runtime.interface import ATTRIBUTE, Interface
+
+BATCH = 24
+TOLERANCE = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-10, "complex64": 2e-5, "complex128": 1e-10}  # fmt: skip
+
+# (engine, whether dims are unknown). `stock` is plain tvm.compile.
+MODES = {
+    "known": ("llvm", False),
+    "unknown": ("llvm", True),
+    "stock-unknown": ("stock", True),
+    "stock-known": ("stock", False),
+}
+SLOW_MODES = {"stock-known"}
+
+_rng = np.random.default_rng(0)
+
+
+def floats(*shape, low=-2.0, high=2.0, dtype="float32"):
+    """Uniform values; complex ones for a complex dtype."""
+    values = _rng.uniform(low, high, shape)
+    if dtype.startswith("complex"):
+        values = values + 1j * _rng.uniform(low, high, shape)
+    return np.asarray(values).astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+
+
+def ints(*shape, low=-9, high=10, dtype="int32"):
+    return np.asarray(_rng.integers(max(low, 0) if dtype.startswith("u") else low, high, shape)).astype(dtype)
+
+
+def bools(*shape):
+    return np.asarray(_rng.random(shape) < 0.5)
+
+
+def seed(name):
+    """Call before a table, so that its values do not depend on which files were imported first."""
+    global _rng
+    _rng = np.random.default_rng(zlib.crc32(name.encode()))
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """An operand that is fed, but whose shape is always known: a list of sizes or axes, say."""
+
+    value: np.ndarray
+
+
+def fixed(value, dtype=None):
+    return Fixed(np.asarray(value, dtype or (None if isinstance(value, np.ndarray) else "int32")))
+
+
+@dataclass(eq=False)
+class Case:
+    """`build(*placeholders)` makes the graph; `op` must be in it."""
+
+    op: str
+    build: object
+    operands: tuple
+    label: str = ""
+    # TensorFlow raises on these operands, and so must we: when converting, or else when running.
+    raises: bool = False
+    # Only where the op is ill-conditioned or TensorFlow's own kernel approximates; say which.
+    tolerance: float | None = None
+    # In place of comparing values, for random ops: `check(ours, tensorflows)`, each a list of arrays.
+    check: object = None
+    results: dict = field(default_factory=dict)
+
+    @property
+    def arrays(self):
+        return [np.asarray(x.value if isinstance(x, Fixed) else x) for x in self.operands]
+
+    def shapes(self, unknown):
+        pairs = zip(self.operands, self.arrays, strict=True)
+        return [[None] * a.ndim if unknown and not isinstance(x, Fixed) else a.shape for x, a in pairs]
+
+
+def case(op, build, *operands, **options):
+    return Case(op, build, operands, **options)
+
+
+def raw(op, *, label="", raises=False, tolerance=None, check=None, **arguments):
+    """A case of `tf.raw_ops.<op>`. Arrays, `fixed` values and lists of arrays are fed; the rest is constant."""
+
+    def is_fed(value):
+        return isinstance(value, np.ndarray | np.generic | Fixed)
+
+    def build(*placeholders):
+        fed = iter(placeholders)
+        filled = tf.nest.map_structure(lambda value: next(fed) if is_fed(value) else value, arguments)
+        return getattr(tf.raw_ops, op)(**filled)
+
+    operands = tuple(filter(is_fed, tf.nest.flatten(arguments)))
+    return Case(op, build, operands, label, raises, tolerance, check)
+
+
+def table(cases):
+    """The test of every case, in every mode. `pytest -k Conv2D` selects an op's."""
+    seen = Counter()
+
+    def name(case):
+        seen[case.op] += 1
+        return f"{case.op}-{case.label or seen[case.op]}"
+
+    modes = [pytest.param(mode, marks=[pytest.mark.slow] * (mode in SLOW_MODES)) for mode in MODES]
+
+    @pytest.mark.parametrize("case", cases, ids=[name(case) for case in cases])
+    @pytest.mark.parametrize("mode", modes)
+    def test_op(request, mode, case):
+        if case.raises:
+            return check_raises(case, *MODES[mode])
+        if mode not in case.results:
+            _run_batch(_batch_from(case, mode, request), mode)
+        outcome = case.results.pop(mode)
+        if isinstance(outcome, Exception):
+            raise outcome
+        (case.check or (lambda got, want: assert_same(got, want, case.tolerance)))(*outcome)
+
+    test_op.cases = cases
+    return test_op
+
+
+def _batch_from(first, mode, request):
+    """The case, and those that pytest is going to run next in the same mode."""
+    items = request.session.items
+    later = items[items.index(request.node) + 1 :]
+    same_table = itertools.takewhile(lambda item: item.function is request.function, later)
+    cases = (item.callspec.params["case"] for item in same_table if item.callspec.params["mode"] == mode)
+    return [first, *itertools.islice((case for case in cases if not case.raises), BATCH - 1)]
+
+
+def _run_batch(cases, mode):
+    try:
+        for case, outcome in zip(cases, run_cases(cases, *MODES[mode]), strict=True):
+            case.results[mode] = outcome
+    except Exception as error:
+        if len(cases) == 1:
+            cases[0].results[mode] = error
+        else:
+            _run_batch(cases[: len(cases) // 2], mode)
+            _run_batch(cases[len(cases) // 2 :], mode)
+
+
+def run_cases(cases, engine, unknown):
+    """For each case, our outputs and TensorFlow's."""
+    graph, feeds, outputs = _graph_of(cases, unknown)
+    expected = _run_tensorflow(graph, feeds, outputs)
+    actual = iter(run_compiled(graph.as_graph_def(), feeds, list(itertools.chain(*outputs)), engine))
+    return [([next(actual) for _ in group], [np.asarray(x) for x in group]) for group in expected]
+
+
+def check_raises(case, engine, unknown):
+    # TensorFlow may refuse to build the graph for known shapes, so they are given only to us.
+    graph, feeds, outputs = _graph_of([case], unknown=True)
+    with pytest.raises(tf.errors.OpError):
+        _run_tensorflow(graph, feeds, outputs)
+    shape = dict(zip(feeds, case.shapes(unknown), strict=True))
+    with pytest.raises(
+        ttf.Error if engine != "stock" else (ttf.Error, RuntimeError), match="node '"
+    ) as error:
+        run_compiled(graph.as_graph_def(), feeds, outputs[0], engine, shape=shape)
+    assert not isinstance(error.value, NotImplementedError), error.value
+
+
+def _graph_of(cases, unknown):
+    feeds, outputs = {}, []
+    with tf.Graph().as_default() as graph:
+        for number, case in enumerate(cases):
+            first_node = len(graph.get_operations())
+            with tf.name_scope(f"case{number}"):
+                placeholders = [
+                    tf.compat.v1.placeholder(array.dtype, shape)
+                    for array, shape in zip(case.arrays, case.shapes(unknown), strict=True)
+                ]
+                outputs.append([tf.identity(x).name for x in tf.nest.flatten(case.build(*placeholders))])
+            feeds.update({p.name: array for p, array in zip(placeholders, case.arrays, strict=True)})
+            assert case.op in _ops_in(graph, first_node), f"the case has no {case.op} node"
+    return graph, feeds, outputs
+
+
+def _ops_in(graph, first_node):
+    inner = (
+        node.op for function in graph._functions.values() for node in function.cached_definition.node_def
+    )
+    return itertools.chain((operation.type for operation in graph.get_operations()[first_node:]), inner)
+
+
+def _run_tensorflow(graph, feeds, outputs):
+    config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1)
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    with tf.compat.v1.Session(graph=graph, config=config) as session:
+        return session.run(outputs, feeds)
+
+
+def run_compiled(graph_def, feeds, outputs, engine, **options):
+    options |= {"inputs": list(feeds), "outputs": outputs}
+    if engine != "stock":
+        results = ttf.compile(graph_def, target=engine, **options).run(feeds)
+        return [results[name] for name in outputs]
+    module, _ = ttf.from_tensorflow(graph_def, **options)
+    main = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
+    results = main(*(to_tvm(np.asarray(array)) for array in feeds.values()))
+    arrays = [result.numpy() for result in ([results] if len(outputs) == 1 else results)]
+    dtypes = [spec.dtype for spec in _interface(module).outputs]
+    return [a.view(d)[..., 0] if d.startswith("complex") else a for a, d in zip(arrays, dtypes, strict=True)]
+
+
+def _interface(module):
+    return Interface.from_json(str(module.attrs[ATTRIBUTE]))
+
+
+def assert_same(actual, expected, tolerance=None):
+    assert [(x.dtype, x.shape) for x in actual] == [(x.dtype, x.shape) for x in expected]
+    for got, want in zip(actual, expected, strict=True):
+        if want.dtype.name not in TOLERANCE:
+            np.testing.assert_array_equal(got, want)
+        else:
+            wide = "complex128" if want.dtype.kind == "c" else "float64"
+            limit = tolerance or TOLERANCE[want.dtype.name]
+            np.testing.assert_allclose(got.astype(wide), want.astype(wide), rtol=limit, atol=limit)

@@ -1,0 +1,92 @@
+"""Converting one ordinary node: fold it, or call its rule."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..emit import Builder, Tensor, dtypes
+from ..emit.values import Value
+from ..errors import UnsupportedError
+from ..graph.ir import DType, Node
+from ..rules import RULES, Rule
+from ..tf import ops
+from .unsupported import NoRule
+
+# Attributes that choose among ways to get the same result.
+HINTS = frozenset(
+    {
+        "use_cudnn_on_gpu",
+        "use_locking",
+        "grad_a",
+        "grad_b",
+        "grad_x",
+        "grad_y",
+        "debug_name",
+        "container",
+        "shared_name",
+    }
+)
+
+
+def convert_node(b: Builder, node: Node, operands: Sequence[Value], rule: Rule | None) -> list[Value]:
+    is_ours = rule is RULES.get(node.op)
+    if is_ours and (folded := _fold(b, node, operands, rule)) is not None:
+        return folded
+    if rule is None:
+        raise NoRule(node)
+    if not rule.any_value:
+        _require_numeric(operands)
+    arguments = [operands[group] for group in ops.input_groups(node)]
+    keywords = _keywords(node, rule)
+    results = b.specialise(lambda: _as_list(rule.convert(b, *arguments, **keywords)))
+    _check_results(node, results)
+    return results
+
+
+def _fold(b: Builder, node: Node, operands: Sequence[Any], rule: Rule | None) -> list[Value] | None:
+    if rule and (not operands or rule is RULES["Identity"]):
+        return None  # folding would only copy
+    if not all(isinstance(x, Tensor) and x.constant is not None for x in operands):
+        return None
+    arrays = ops.evaluate(node, [x.constant for x in operands])
+    if arrays is None:
+        return None
+    return [Tensor(dtype, array.shape, array) for dtype, array in zip(node.dtypes or (), arrays, strict=True)]
+
+
+def _require_numeric(operands: Sequence[Value]) -> None:
+    for operand in operands:
+        if not isinstance(operand, Tensor) or operand.dtype not in dtypes.NUMERIC:
+            what = getattr(operand, "dtype", "resource") if not hasattr(operand, "length") else "variant"
+            raise UnsupportedError(
+                f"it cannot be compiled for dtype {what}; `fallback=True` runs it in TensorFlow"
+            )
+
+
+def _keywords(node: Node, rule: Rule) -> dict[str, Any]:
+    """The attributes that the rule declares. Any other that would change the result is refused."""
+    if rule.takes_any_keyword:
+        return {name: _plain(value) for name, value in node.attrs.items() if not name.startswith("_")}
+    for name, default in ops.attr_defaults(node.op).items():
+        ignored = name not in rule.keywords and name not in HINTS and name not in ops.derived_attrs(node.op)
+        if ignored and not isinstance(default, DType) and node.attrs.get(name, default) != default:
+            raise UnsupportedError(f"attribute {name}={node.attrs[name]!r} is not supported")
+    return {name: _plain(node.attrs[name]) for name in rule.keywords if name in node.attrs}
+
+
+def _plain(value: Any) -> Any:
+    return str(value) if isinstance(value, DType) else value
+
+
+def _as_list(results: Any) -> list[Value]:
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def _check_results(node: Node, results: Sequence[Value]) -> None:
+    if node.dtypes is None:
+        return
+    given = [
+        value.dtype if isinstance(value, Tensor) else dtype
+        for value, dtype in zip(results, node.dtypes, strict=False)
+    ]
+    if len(results) != len(node.dtypes) or given != list(node.dtypes):
+        raise UnsupportedError(f"its rule returned {list(results)}, where the op gives {list(node.dtypes)}")

@@ -1,0 +1,163 @@
+"""The walk over a graph's nodes, and into its branches and loops."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ..emit import Builder, Tensor, dims
+from ..emit.emitter import MayRaise
+from ..emit.scope import LoopScope
+from ..emit.values import TensorList, Value, Variable
+from ..errors import Error, GraphError, UnsupportedError
+from ..graph.ir import Graph, Node, Ref
+from ..rules import Rule
+from ..rules.basic import to_bool
+from ..tf import ops
+from .dispatch import convert_node
+from .unsupported import NoRule
+
+
+class _Values:
+    """The value of each tensor of one graph, held until its last use."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._values: dict[Ref, Value] = {}
+        self._uses = Counter([*(ref for node in graph.nodes.values() for ref in node.inputs), *graph.outputs])
+
+    def put(self, node: str, values: Sequence[Value]) -> None:
+        self._values.update(
+            {Ref(node, port): v for port, v in enumerate(values) if self._uses[Ref(node, port)]}
+        )
+
+    def take(self, refs: Sequence[Ref]) -> list[Value]:
+        """A list is handed over, to be changed in place, only at its last use."""
+        for ref in refs:
+            if ref not in self._values:
+                raise GraphError(f"node '{ref.node}' has no output {ref.port}")
+        taken = [self._values[ref] if self._uses[ref] == 1 else _shared(self._values[ref]) for ref in refs]
+        self._uses.subtract(refs)
+        for ref in {ref for ref in refs if not self._uses[ref]}:
+            del self._values[ref]
+        return taken
+
+
+class Walker:
+    def __init__(self, b: Builder, rules: Mapping[str, Rule]) -> None:
+        self.b, self.rules = b, rules
+
+    def run(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
+        values = _Values(graph)
+        fed = dict(zip(graph.inputs, arguments, strict=True))
+        for node in graph.nodes.values():
+            results = [fed[node.name]] if node.name in fed else self._convert(node, values.take(node.inputs))
+            for port, value in enumerate(results):
+                if isinstance(value, Tensor) and value.var is not None:
+                    self.b.name_source(value.var, str(Ref(node.name, port)))
+            values.put(node.name, results)
+        return [self._dereference(value) for value in values.take(graph.outputs)]
+
+    def _convert(self, node: Node, operands: list[Value]) -> list[Value]:
+        with self.b.converting(node.name, node.op):
+            try:
+                results = self._hoist(node, self._read_refs(node, operands))
+                # A second name for a list that will be used again would see it change.
+                return [self.b.own(x) if isinstance(x, TensorList) and x.shared else x for x in results]
+            except (MayRaise, NoRule):
+                raise
+            except Exception as error:
+                raise self._locate(error) from error.__cause__ if isinstance(error, Error) else error
+
+    def _locate(self, error: Exception) -> Error:
+        if not isinstance(error, Error):
+            first_line = str(error).strip().partition("\n")[0]
+            error = UnsupportedError(
+                f"its rule failed on these operands ({type(error).__name__}: {first_line})"
+            )
+        return error if str(error).startswith("node '") else type(error)(self.b.locate(str(error)))
+
+    def _read_refs(self, node: Node, operands: list[Value]) -> list[Value]:
+        if next(node.subgraphs(), None) or not any(isinstance(x, Variable) and x.is_ref for x in operands):
+            return operands
+        by_reference = ops.ref_inputs(node.op)
+        return [
+            x if position in by_reference else self._dereference(x) for position, x in enumerate(operands)
+        ]
+
+    def _dereference(self, value: Value) -> Any:
+        return self.b.read(value) if isinstance(value, Variable) and value.is_ref else value
+
+    def _hoist(self, node: Node, operands: list[Value]) -> list[Value]:
+        """Convert the node before the outermost loop that it does not depend on.
+
+        A node that may raise goes only as far as is certain to reach it: from the top level of a
+        loop's body to that loop's preheader.
+        """
+        loops = self._loops_to_leave(node, operands)
+        for position, loop in enumerate(loops):
+            with suppress(MayRaise), self.b.inside(loop.parent, speculating=loop is not self.b.scope):
+                results = self._dispatch(node, operands)
+                if any(isinstance(x, Tensor) and x.var is not None and x not in operands for x in results):
+                    for left in loops[position:]:
+                        left.hoisted.append(node.name)
+                return results
+        return self._dispatch(node, operands)
+
+    def _loops_to_leave(self, node: Node, operands: Sequence[Any]) -> list[LoopScope]:
+        """Outermost first."""
+        loops = [scope for scope in self.b.scope.lineage() if isinstance(scope, LoopScope)]
+        if not loops or node.stateful or {"variant", "resource"} & set(node.dtypes or ()):
+            return []
+        if not all(isinstance(x, Tensor) for x in operands):
+            return []
+        depth = max((self.b.home_of(x).depth for x in operands), default=0)
+        return [loop for loop in reversed(loops) if loop.depth > depth]
+
+    def _dispatch(self, node: Node, operands: list[Value]) -> list[Value]:
+        match node.op:
+            case "If":
+                return self._if(node, operands[0], operands[1:])
+            case "Case":
+                return self._case(
+                    self.b.integer(self._dereference(operands[0])), 0, node.attrs["branches"], operands[1:]
+                )
+            case "While":
+                return self._while(node, operands)
+        return convert_node(self.b, node, operands, self.rules.get(node.op))
+
+    def _if(self, node: Node, predicate: Value, operands: Sequence[Value]) -> list[Value]:
+        return self.b.branch(
+            to_bool(self.b, self._dereference(predicate)),
+            lambda: self.run(node.attrs["then_branch"], operands),
+            lambda: self.run(node.attrs["else_branch"], operands),
+        )
+
+    def _case(
+        self, index: dims.Dim, first: int, branches: Sequence[Graph], operands: Sequence[Value]
+    ) -> list[Value]:
+        """Bisect, so that many branches do not nest deeply. An index out of range takes the last."""
+        if len(branches) == 1:
+            return self.run(branches[0], operands)
+        half = len(branches) // 2
+        return self.b.branch(
+            (index >= 0) & (index < first + half),
+            lambda: self._case(index, first, branches[:half], operands),
+            lambda: self._case(index, first + half, branches[half:], operands),
+        )
+
+    def _while(self, node: Node, operands: Sequence[Value]) -> list[Value]:
+        cond, body = node.attrs["cond"], node.attrs["body"]
+        initial = [self._dereference(value) for value in operands[: len(body.outputs)]]
+        invariants = [_shared(value) for value in operands[len(body.outputs) :]]
+
+        def condition(*carried: Value) -> Tensor:
+            (going,) = self.run(cond, [*map(_shared, carried), *invariants])
+            assert isinstance(going, Tensor)
+            return to_bool(self.b, going)
+
+        return self.b.while_loop(initial, condition, lambda *carried: self.run(body, [*carried, *invariants]))
+
+
+def _shared(value: Value) -> Value:
+    return replace(value, shared=True) if isinstance(value, TensorList) else value

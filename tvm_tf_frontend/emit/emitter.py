@@ -1,0 +1,194 @@
+"""The builder's lowest layer: Relax bindings, symbols and run-time checks."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from . import dims, dtypes
+from .dims import Dim, Sym, Symbol
+from .scope import LoopScope, Scope
+from ..errors import CHECK_CLOSE, CHECK_OPEN, GraphError
+from ..tir.writer import int64
+
+ANY = relax.AnyType()
+BOOL = tvm.ir.PrimType("bool")
+_ASSERT_EQUAL = int64(0)  # the VM's MatchShapeCode::kAssertEqualToImm
+
+
+class MayRaise(Exception):
+    """Code that was to run ahead of its turn has turned out to need a check."""
+
+
+class Emitter:
+    def __init__(self) -> None:
+        self.module = relax.BlockBuilder()
+        self.root = self.scope = Scope()
+        # The node being converted: it names bindings, and errors at run time.
+        self.node_name, self.node_op = "", ""
+        self.speculating = False
+        self._homes: dict[Any, Scope] = {}
+        self._sources: dict[relax.Var, str] = {}
+        self._symbols_of: dict[relax.Var, Sequence[Symbol]] = {}
+
+    @contextmanager
+    def inside(self, scope: Scope, *, speculating: bool = False) -> Iterator[Scope]:
+        saved = self.scope, self.speculating
+        self.scope, self.speculating = scope, speculating or self.speculating
+        try:
+            yield scope
+        finally:
+            self.scope, self.speculating = saved
+
+    @contextmanager
+    def converting(self, name: str, op: str) -> Iterator[None]:
+        saved = self.node_name, self.node_op
+        self.node_name, self.node_op = name, op
+        try:
+            yield
+        finally:
+            self.node_name, self.node_op = saved
+
+    # Bindings
+
+    def parameter(self, name: str, ty: Any, symbols: Sequence[Symbol] = ()) -> relax.Var:
+        var = relax.Var(name, ty)
+        self._homes[var] = self.scope
+        self._symbols_of[var] = symbols
+        return var
+
+    def bind(self, expr: relax.Expr, symbols: Sequence[Symbol] = ()) -> relax.Var:
+        """Name a call whose operands are all leaves. `symbols` are those in its type."""
+        expr = self.module.normalize(expr)
+        var = self.parameter(self.node_name or "value", expr.ty, symbols)
+        self.scope.bindings.append(relax.VarBinding(var, expr))
+        return var
+
+    def match(self, expr: relax.Expr, ty: Any, symbols: Sequence[Symbol] = ()) -> relax.Var:
+        """Name `expr` as having the type, and define any symbol in it that is new."""
+        var = self.parameter(self.node_name or "value", ty, symbols)
+        self.scope.bindings.append(relax.MatchCast(var, self.module.normalize(expr), ty))
+        return var
+
+    def call_packed(self, name: str, *args: Any, returns: Any = ANY) -> relax.Var:
+        """Call a function of TVM's runtime. Such calls keep their order and are never dropped."""
+        return self.bind(relax.Call(relax.ExternFunc(name), list(args), ty_args=[returns]))
+
+    def add_function(self, function: Any, name: str) -> relax.GlobalVar:
+        if isinstance(function, tirx.PrimFunc):
+            name = "tf_" + re.sub(r"\W", "_", name, flags=re.ASCII).lower()  # clear of C's own names
+        return self.module.add_func(function, name)
+
+    def sequence(self, scope: Scope, result: relax.Expr) -> relax.SeqExpr:
+        return relax.SeqExpr([relax.BindingBlock(scope.bindings)], result)
+
+    def null(self) -> relax.Var:
+        return self.bind(relax.op.null_value())
+
+    # Reaching outward
+
+    def home(self, item: relax.Var | Symbol) -> Scope:
+        return self._homes[item]
+
+    def name_source(self, var: relax.Var, source: str) -> None:
+        """Record the graph tensor that `var` is, to name the loop parameters that carry it."""
+        self._sources.setdefault(var, source)
+
+    def use(self, var: relax.Var) -> relax.Var:
+        """`var` as the current function sees it."""
+        source = self._sources.get(var, var.name)
+        self._capture_symbols(self._symbols_of[var])
+        seen = var
+        for loop in reversed(self._loops_below(self._homes[var])):
+            if seen not in loop.parameters:
+                loop.parameters[seen] = relax.Var(f"{loop.name}/{source}", var.ty)
+            seen = loop.parameters[seen]
+        return seen
+
+    def _loops_below(self, home: Scope) -> list[LoopScope]:
+        return [s for s in self.scope.lineage() if isinstance(s, LoopScope) and s.depth > home.depth]
+
+    def _capture_symbols(self, symbols: Any) -> None:
+        for symbol in symbols:
+            for loop in self._loops_below(self._homes[symbol]):
+                loop.symbols[symbol] = None
+
+    # Symbols
+
+    def new_symbol(self, name: str = "n", *, is_size: bool = True) -> Sym:
+        """A symbol of this scope. The next type that mentions it must define it."""
+        symbol = Symbol(name, is_size=is_size)
+        self._homes[symbol] = self.scope
+        return dims.of(symbol)
+
+    def prim(self, dim: Dim) -> tirx.Expr:
+        self._capture_symbols(dims.symbols([dim]))
+        return dims.to_tir(dim, lambda sym: sym.factor.var if isinstance(sym.factor, Symbol) else None)
+
+    def shape_expr(self, shape: Sequence[Dim]) -> relax.ShapeExpr:
+        return relax.ShapeExpr([self.prim(size) for size in shape])
+
+    def tensor_type(self, shape: Sequence[Dim], dtype: str) -> relax.TensorType:
+        pair = [2] if dtype in dtypes.COMPLEX else []
+        return relax.TensorType(self.shape_expr([*shape, *pair]), dtypes.real(dtype))
+
+    def symbols_from(self, shape: relax.Expr, count: int, *, is_size: bool = True) -> list[Dim]:
+        """A new symbol for each element of a run-time shape."""
+        symbols = [self.new_symbol(is_size=is_size) for _ in range(count)]
+        self.match(shape, relax.ShapeType([self.prim(symbol) for symbol in symbols]))
+        return list(symbols)
+
+    def size(self, dim: Dim) -> Dim:
+        """`dim` fit to be a tensor's: checked not to be negative, and if intricate, given a symbol."""
+        if dims.is_simple(dim):
+            return dim if isinstance(dim, Sym) else int(dim)
+        if ("size", dim) not in self.scope.memo:
+            self.require(dim >= 0, "a dimension would be negative")
+            # Through an opaque copy, or TVM would put the expression back and take it to be >= 0.
+            hidden = relax.op.call_pure_packed(
+                "vm.builtin.copy", self.shape_expr([dims.maximum(dim, 0)]), ty_args=relax.ShapeType(ndim=1)
+            )
+            (self.scope.memo["size", dim],) = self.symbols_from(self.bind(hidden), 1)
+        return self.scope.memo["size", dim]
+
+    # Checks
+
+    def require(self, condition: Dim, message: str) -> None:
+        """Raise unless `condition` holds: now if that can be told, and else at run time."""
+        if not isinstance(condition, Sym):
+            if not condition:
+                raise GraphError(message)
+        elif ("holds", condition) not in self.scope.memo:
+            self._check(self.shape_expr([condition]), self.locate(message))
+            self.scope.memo["holds", condition] = True
+
+    def require_flag(self, flag: relax.Expr, message: str) -> None:
+        """Raise at run time unless the scalar tensor or integer `flag` is true."""
+        value = self.call_packed("vm.builtin.read_if_cond", flag, returns=BOOL)
+        self._check(self.call_packed("ffi.Shape", value), self.locate(message))
+
+    def fail(self, error: GraphError) -> None:
+        """Raise at run time, here, an error that was found while converting."""
+        self._check(self.shape_expr([0]), str(error))
+
+    def forbid_speculation(self) -> None:
+        if self.speculating:
+            raise MayRaise
+
+    def locate(self, message: str) -> str:
+        return f"node '{self.node_name}' ({self.node_op}): {message}"
+
+    def _check(self, flag: relax.Expr, message: str) -> None:
+        """Raise unless the shape `flag` is (1,)."""
+        # Relax's own assert_op calls back into Python. The VM's shape matcher needs no code at all.
+        self.forbid_speculation()
+        self.call_packed(
+            "vm.builtin.match_shape", flag, self.null(), int64(1), _ASSERT_EQUAL, int64(1), _text(message)
+        )
+
+
+def _text(message: str) -> tvm.ir.StringImm:
+    return tvm.ir.StringImm(CHECK_OPEN + message.encode(errors="replace").decode() + CHECK_CLOSE)

@@ -1,0 +1,183 @@
+"""What stays known of a value that comes from one of several places.
+
+The results of two branches, or of two trips of a loop, are joined into a `Kind`. Each value is then
+*boxed* as one Relax expression, and *unboxed* on the other side, with new symbols for what was lost.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from tvm import relax
+
+from . import dims
+from .dims import Dim
+from .values import Maybe, Opaque, Resource, Tensor, TensorList, Value
+from ..errors import UnsupportedError
+from ..tir.writer import int64
+
+Partial = tuple[Dim | None, ...]
+Forget = Callable[[Dim | None], Dim | None]
+
+
+class Kind(Protocol):
+    def join(self, other: Any) -> "Kind": ...
+
+    def forget(self, hidden: Forget) -> "Kind":
+        """Without the dims for which `hidden` gives None."""
+
+    def box(self, b: Any, value: Any) -> relax.Expr: ...
+
+    def unbox(self, b: Any, var: relax.Var) -> Any: ...
+
+
+@dataclass(frozen=True)
+class TensorKind:
+    dtype: str
+    shape: Partial
+    # A scalar that is known not to be negative travels as a symbol: a loop's counter needs no kernel.
+    is_count: bool = False
+
+    def join(self, other: "TensorKind") -> "TensorKind":
+        if len(self.shape) != len(other.shape):
+            raise UnsupportedError(
+                f"a value has rank {len(self.shape)} on one path and {len(other.shape)} on another; "
+                "ranks must be known"
+            )
+        return TensorKind(self.dtype, _common(self.shape, other.shape), self.is_count and other.is_count)
+
+    def forget(self, hidden: Forget) -> "TensorKind":
+        return replace(self, shape=tuple(map(hidden, self.shape)))
+
+    def box(self, b: Any, value: Tensor) -> relax.Expr:
+        return b.shape_expr(b.ints(value)) if self.is_count else b.expr(value)
+
+    def unbox(self, b: Any, var: relax.Var) -> Tensor:
+        if self.is_count:
+            return b.constant(b.symbols_from(var, 1, is_size=False)[0], self.dtype)
+        return b.typed(var, [b.new_symbol() if size is None else size for size in self.shape], self.dtype)
+
+
+@dataclass(frozen=True)
+class ListKind:
+    dtype: str
+    length: Dim | None
+    declared: Partial | None
+    element: Kind | None
+
+    def join(self, other: "ListKind") -> "ListKind":
+        mine, theirs = self.declared, other.declared
+        declared = (
+            None if mine is None or theirs is None or len(mine) != len(theirs) else _common(mine, theirs)
+        )
+        length = self.length if self.length == other.length else None
+        return ListKind(self.dtype, length, declared, join(self.element, other.element))
+
+    def forget(self, hidden: Forget) -> "ListKind":
+        declared = self.declared and tuple(map(hidden, self.declared))
+        return ListKind(
+            self.dtype, hidden(self.length), declared, self.element and self.element.forget(hidden)
+        )
+
+    def box(self, b: Any, value: TensorList) -> relax.Expr:
+        return b.bind(relax.Tuple([b.use(b.own(value).items), b.shape_expr([value.length])]))
+
+    def unbox(self, b: Any, var: relax.Var) -> TensorList:
+        length = b.symbols_from(field(b, var, 1), 1)[0] if self.length is None else self.length
+        return TensorList(self.dtype, length, field(b, var, 0), declared=self.declared, element=self.element)
+
+
+@dataclass(frozen=True)
+class MaybeKind:
+    kinds: tuple[Kind, ...] | None
+
+    def join(self, other: "MaybeKind") -> "MaybeKind":
+        if self.kinds is None or other.kinds is None:
+            return other if self.kinds is None else self
+        return MaybeKind(tuple(map(join, self.kinds, other.kinds)))
+
+    def forget(self, hidden: Forget) -> "MaybeKind":
+        return MaybeKind(self.kinds and tuple(kind.forget(hidden) for kind in self.kinds))
+
+    def box(self, b: Any, value: Maybe) -> relax.Expr:
+        return b.bind(relax.Tuple([b.use(value.payload), b.shape_expr([value.present])]))
+
+    def unbox(self, b: Any, var: relax.Var) -> Maybe:
+        return Maybe(b.symbols_from(field(b, var, 1), 1)[0] > 0, field(b, var, 0), self.kinds)
+
+
+@dataclass(frozen=True)
+class OpaqueKind:
+    dtype: str
+    shape: Any
+
+    def join(self, other: "OpaqueKind") -> "OpaqueKind":
+        same_rank = None not in (self.shape, other.shape) and len(self.shape) == len(other.shape)
+        return OpaqueKind(self.dtype, _common(self.shape, other.shape) if same_rank else None)
+
+    def forget(self, hidden: Forget) -> "OpaqueKind":
+        return self
+
+    def box(self, b: Any, value: Opaque) -> relax.Expr:
+        return b.use(value.var)
+
+    def unbox(self, b: Any, var: relax.Var) -> Opaque:
+        return Opaque(self.dtype, var, self.shape)
+
+
+@dataclass(frozen=True)
+class HandleKind:
+    resource: Resource
+
+    def join(self, other: "HandleKind") -> "HandleKind":
+        if self.resource is not other.resource:
+            raise UnsupportedError(
+                f"whether a handle is '{self.resource.name}' or '{other.resource.name}' is decided at run time"
+            )
+        return self
+
+    def forget(self, hidden: Forget) -> "HandleKind":
+        return self
+
+    def box(self, b: Any, value: Resource) -> relax.Expr:
+        return b.null()
+
+    def unbox(self, b: Any, var: relax.Var) -> Resource:
+        return self.resource
+
+
+def kind_of(value: Value, *, counts: bool = False) -> Kind:
+    """Without `counts`, the value is boxed alike under every kind that this one widens to."""
+    match value:
+        case Tensor():
+            return TensorKind(value.dtype, value.shape, counts and _is_count(value))
+        case TensorList():
+            return ListKind(value.dtype, value.length, value.declared, value.element)
+        case Maybe():
+            return MaybeKind(value.kinds)
+        case Opaque():
+            return OpaqueKind(value.dtype, value.shape)
+    return HandleKind(value)
+
+
+def join(a: Any, b: Any) -> Any:
+    """None is the kind of no value at all."""
+    if a is None or b is None:
+        return a or b
+    if type(a) is not type(b):
+        raise UnsupportedError("a value is of different types on different paths")
+    return a.join(b)
+
+
+def field(b: Any, boxed: relax.Var, position: int) -> relax.Var:
+    """An element of a tuple whose Relax type is not known."""
+    return b.call_packed("vm.builtin.tuple_getitem", b.use(boxed), int64(position))
+
+
+def _is_count(tensor: Tensor) -> bool:
+    is_integer = tensor.shape == () and tensor.dtype in ("int32", "int64")
+    return is_integer and tensor.known is not None and dims.proves(tensor.known.item() >= 0)
+
+
+def _common(a: Sequence[Dim | None], b: Sequence[Dim | None]) -> Partial:
+    return tuple(x if x == y else None for x, y in zip(a, b, strict=True))

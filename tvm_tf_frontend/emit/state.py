@@ -1,0 +1,79 @@
+"""The builder's weights and variables, some of which become parameters of `main`."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import dims, dtypes
+from .control import Control
+from .dims import Dim
+from .values import Resource, Tensor, Variable
+from ..errors import GraphError
+
+
+class State(Control):
+    def __init__(self, *, keep_weights: bool = False, assigned: Collection[str] = ()) -> None:
+        """`assigned` names the variables that the graph is taken to write. The others are constants."""
+        super().__init__()
+        self._keep_weights, self._assumed_assigned = keep_weights, assigned
+        self.resources: dict[str, Resource] = {}
+        self.weights: dict[str, tuple[Tensor, np.ndarray]] = {}
+        # Variables whose value outlives a call, each with the parameter that brings it in.
+        self.persistent: dict[Variable, Tensor] = {}
+        self.assigned: set[str] = set()
+        # Variables that were taken to keep the state in which they start.
+        self.assumed_fixed: set[str] = set()
+
+    def argument(self, name: str, shape: Sequence[Dim | None], dtype: str) -> Tensor:
+        """A new parameter of `main`."""
+        with self.inside(self.root):
+            sizes = tuple(
+                self.new_symbol(f"{name}_{axis}") if size is None else size for axis, size in enumerate(shape)
+            )
+            return Tensor(
+                dtype,
+                sizes,
+                var=self.parameter(name, self.tensor_type(sizes, dtype), list(dims.symbols(sizes))),
+            )
+
+    def weight(self, name: str, value: np.ndarray) -> Tensor:
+        """A constant, or a parameter if weights are to be kept. Integers are mostly shapes: they stay."""
+        tensor = self.constant(value)
+        if not (self._keep_weights and tensor.dtype in dtypes.FLOATS and tensor.rank and value.size):
+            return tensor
+        while name in self.weights and self.weights[name][1] is not value:
+            name += "_"
+        if name not in self.weights:
+            self.weights[name] = self.argument(name, value.shape, tensor.dtype), value
+        return self.weights[name][0]
+
+    def held(self, resource: Resource) -> Any:
+        if (
+            isinstance(resource, Variable)
+            and resource not in self.scope.state
+            and resource.initial is not None
+        ):
+            self.root.state[resource] = self._starting_value(resource, resource.initial)
+        return super().held(resource)
+
+    def read(self, variable: Variable) -> Tensor:
+        value = self.held(variable)
+        if not isinstance(value, Tensor):
+            raise GraphError(
+                f"variable '{variable.name}' is read before it has a value; "
+                "convert the SavedModel or checkpoint that holds it, or a frozen graph"
+            )
+        return value
+
+    def assign(self, variable: Variable, value: Tensor) -> None:
+        self.assigned.add(variable.name)
+        self.scope.state[variable] = value
+
+    def _starting_value(self, variable: Variable, initial: np.ndarray) -> Tensor:
+        if variable.name not in self._assumed_assigned:
+            self.assumed_fixed.add(variable.name)
+            return self.weight(variable.name, initial)
+        shape = [None] * initial.ndim if variable.shape is None else variable.shape
+        self.persistent[variable] = self.argument(variable.name, shape, variable.dtype)
+        return self.persistent[variable]

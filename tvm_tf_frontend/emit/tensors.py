@@ -1,0 +1,283 @@
+"""The builder's second layer: making tensors, and learning their values and shapes."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from . import dims, dtypes, maths
+from .dims import Dim, Sym
+from .emitter import Emitter
+from .kernel import Kernel
+from .scalar import active_kernel, scalar
+from .scope import Scope
+from .values import Tensor
+from ..errors import GraphError, UnsupportedError
+
+# The most elements that a tensor may have and still be followed symbolically.
+SMALL = 32
+# Integers read at run time are clamped to this, so that sums of them cannot overflow.
+_HUGE = 2**61
+
+
+class Undecided(Exception):
+    """A rule needs as a constant what is known only at run time: convert it once for each option."""
+
+    def __init__(self, value: Sym, options: range) -> None:
+        self.value, self.options = value, options
+
+
+class TensorEmitter(Emitter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._constants: weakref.WeakKeyDictionary[Tensor, relax.Expr] = weakref.WeakKeyDictionary()
+
+    # Known tensors
+
+    def constant(self, value: Any, dtype: str | None = None) -> Tensor:
+        """A tensor of numbers or dims, given as an array or nested lists."""
+        if dtype in dtypes.SYMBOLIC and not (isinstance(value, np.ndarray) and value.dtype != object):
+            value = np.array(value, object)
+            if not dims.is_static(value.flat):
+                return Tensor(str(dtype), value.shape, value)
+        array = np.asarray(value, dtypes.to_numpy(dtype) if dtype else None)
+        return Tensor(dtypes.from_numpy(array.dtype), array.shape, array)
+
+    def full(self, shape: Sequence[Dim], value: Any, dtype: str) -> Tensor:
+        return self.compute(shape, dtype, lambda *_: value, name="fill")
+
+    def expr(self, tensor: Tensor) -> relax.Expr:
+        """The tensor as an operand of Relax. This is when a known one gets emitted."""
+        if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes.NUMERIC:
+            raise UnsupportedError(
+                f"values of type {getattr(tensor, 'dtype', 'resource')} cannot be compiled"
+            )
+        if tensor.var is not None:
+            return self.use(tensor.var)
+        if tensor.is_symbolic:
+            if tensor not in self.scope.memo:
+                self.scope.memo[tensor] = self._materialise(tensor)
+            return self.expr(self.scope.memo[tensor])
+        if tensor not in self._constants:
+            self._constants[tensor] = relax.const(to_tvm(tensor.known))
+        return self._constants[tensor]
+
+    def _materialise(self, tensor: Tensor) -> Tensor:
+        assert tensor.known is not None
+        with self.kernel("from_dims", tensor.shape) as k:
+            out = k.output(tensor.shape, tensor.dtype)
+            elements = [scalar(element, tensor.dtype) for element in tensor.known.flat]
+            out[k.index] = maths.pick(maths.ravel(k.index, tensor.shape), elements)
+        return out.tensor
+
+    def home_of(self, tensor: Tensor) -> Scope:
+        """The outermost scope in which the tensor can be used."""
+        items = [*tensor.symbols(), *([] if tensor.var is None else [tensor.var])]
+        return max(map(self.home, items), key=lambda scope: scope.depth, default=self.root)
+
+    # Computed tensors
+
+    def op(self, call: relax.Expr, shape: Sequence[Dim], dtype: str) -> Tensor:
+        """The result of a Relax operator over `expr`s, given the shape that it is sure to have."""
+        shape = tuple(self.size(size) for size in shape)
+        return self.typed(self.bind(call, list(dims.symbols(shape))), shape, dtype)
+
+    def typed(self, var: relax.Var, shape: Sequence[Dim], dtype: str) -> Tensor:
+        """`var` as a tensor of this shape, in which new symbols take their values."""
+        if 0 in shape and dims.is_static(shape):
+            return self.constant(np.zeros(shape, dtypes.to_numpy(dtype)))  # type: ignore[arg-type]
+        if not tvm_ffi.structural_equal(var.ty, self.tensor_type(shape, dtype)):
+            var = self._retype(self.use(var), shape, dtype)
+        return Tensor(dtype, tuple(shape), var=var)
+
+    @contextmanager
+    def kernel(
+        self, name: str, domain: Sequence[Dim] = (), description: Mapping[str, Any] | None = None
+    ) -> Iterator[Kernel]:
+        """Write a kernel. Its body runs once for each `k.index` in `domain`, in no set order."""
+        kernel = Kernel(domain, self.size)
+        with _tracing(kernel):
+            yield kernel
+        self._launch(kernel, name, description or {})
+
+    def compute(
+        self,
+        shape: Sequence[Dim],
+        dtype: str,
+        element: Callable[..., Any],
+        *,
+        name: str = "",
+        description: Mapping[str, Any] | None = None,
+    ) -> Tensor:
+        """The tensor whose element at `indices` is `element(*indices)`."""
+        kernel = Kernel(shape, self.size)
+        out = kernel.output(kernel.domain, dtype)
+        if 0 not in out.shape:
+            with _tracing(kernel):
+                out[kernel.index] = element(*kernel.index)
+        elif dims.is_static(out.shape):
+            return self.constant(np.zeros(out.shape, dtypes.to_numpy(dtype)))  # type: ignore[arg-type]
+        small = dims.is_static(out.shape) and dims.product(out.shape) <= SMALL
+        foldable = small and dtype in dtypes.SYMBOLIC and all(x.known is not None for x in kernel.inputs)
+        if foldable and (known := self._evaluate(out.shape, dtype, element)):
+            return known
+        self._launch(kernel, name or self.node_op, description or {})
+        return out.tensor
+
+    def _evaluate(self, shape: Any, dtype: str, element: Callable[..., Any]) -> Tensor | None:
+        values = np.empty(shape, object)
+        with _tracing(Kernel((), self.size)):
+            for position in np.ndindex(*shape):
+                known = scalar(element(*map(scalar, position)), dtype).known
+                if known is None:
+                    return None
+                values[position] = known
+        return self.constant(values, dtype)
+
+    def _launch(self, kernel: Kernel, name: str, description: Mapping[str, Any]) -> None:
+        function, scalars = kernel.finish(description)
+        operands = [*map(self.expr, kernel.inputs), *map(self.prim, scalars)]
+        types = [self.tensor_type(out.shape, out.dtype) for out in kernel.outputs]
+        call = relax.op.call_tir(self.add_function(function, name), operands, types)
+        result = self.bind(call, [s for out in kernel.outputs for s in dims.symbols(out.shape)])
+        for position, out in enumerate(kernel.outputs):
+            if len(kernel.outputs) == 1:
+                out.tensor = self.typed(result, out.shape, out.dtype)
+            else:
+                out.tensor = self.op(relax.TupleGetItem(result, position), out.shape, out.dtype)
+
+    # From tensors to dims and Python values
+
+    def ints(self, tensor: Tensor) -> list[Dim]:
+        """The elements of a short integer or bool tensor, flat. They may be negative."""
+        if tensor.known is not None:
+            return [x if isinstance(x, Sym) else int(x) for x in tensor.known.flat]
+        count = tensor.size
+        if isinstance(count, Sym):
+            raise UnsupportedError(
+                "an operand that lists sizes or axes must have a known length; pass the inputs' `shape`"
+            )
+        # In the tensor's own scope: a loop then reads an invariant once, not on every trip.
+        with self.inside(self.home_of(tensor)) as home:
+            if ("ints", tensor.var) not in home.memo:
+                home.memo["ints", tensor.var] = self._read(tensor, count)
+        read = home.memo["ints", tensor.var]
+        return [
+            r if k is None else k for r, k in zip(read, tensor.partly_known or [None] * count, strict=True)
+        ]
+
+    def integer(self, tensor: Tensor) -> Dim:
+        """The value of an integer or bool tensor with one element."""
+        self.require(dims.equal(tensor.size, 1), f"expected a scalar, but got shape {list(tensor.shape)}")
+        return self.ints(self.with_shape(tensor, [1] * tensor.rank))[0]
+
+    def _read(self, tensor: Tensor, count: int) -> list[Dim]:
+        # A symbol cannot be negative, so each value is read as the difference of two.
+        def part(i: Any) -> Any:
+            value = maths.clamp(tensor[maths.unravel(i // 2, tensor.shape)].astype("int64"), -_HUGE, _HUGE)
+            return maths.maximum(maths.where(i % 2 == 0, value, -value), 0)
+
+        parts = self.sizes(self.compute([2 * count], "int64", part, name="split_signs"), is_size=False)
+        values = [plus - minus for plus, minus in zip(parts[::2], parts[1::2], strict=True)]
+        return [value > 0 for value in values] if tensor.dtype == "bool" else values
+
+    def sizes(self, vector: Tensor, *, is_size: bool = True) -> list[Dim]:
+        """The elements of an int64 vector that cannot be negative, such as counts from a kernel."""
+        if vector.known is not None:
+            return self.ints(vector)
+        (count,) = vector.shape
+        assert isinstance(count, int)
+        read = relax.op.call_pure_packed(
+            "vm.builtin.tensor_to_shape", self.expr(vector), ty_args=relax.ShapeType(ndim=count)
+        )
+        return self.symbols_from(self.bind(read), count, is_size=is_size)
+
+    def choose(self, value: Dim, options: range, what: str) -> int:
+        """`value` as a Python int. If it is not known, the rule is converted for every option."""
+        shown = what if isinstance(value, Sym) else f"{what} {value}"
+        self.require(
+            (value >= options.start) & (value < options.stop),
+            f"{shown} is not in [{options.start}, {options.stop})",
+        )
+        if not isinstance(value, Sym) or len(options) == 1:
+            return options[0] if isinstance(value, Sym) else value
+        if ("chosen", value) not in self.scope.memo:
+            raise Undecided(value, options)
+        return self.scope.memo["chosen", value]
+
+    def axis(self, axis: Tensor | Dim, rank: int) -> int:
+        """An axis in [-rank, rank), as one in [0, rank). It need not be constant."""
+        value = self.integer(axis) if isinstance(axis, Tensor) else axis
+        shown = "the axis" if isinstance(value, Sym) else f"axis {value}"
+        self.require((value >= -rank) & (value < rank), f"{shown} is out of range for rank {rank}")
+        return self.choose(dims.select(value < 0, value + rank, value), range(rank), "the axis")
+
+    def axes(self, axes: Tensor, rank: int) -> list[int]:
+        return [self.axis(axis, rank) for axis in self.ints(axes)]
+
+    def static(self, tensor: Tensor, what: str) -> np.ndarray:
+        """The value of an operand that can be compiled only as a constant."""
+        if tensor.constant is None:
+            raise UnsupportedError(f"{what} must be a constant")
+        return tensor.constant
+
+    # Checks on shapes
+
+    def require_rank(self, tensor: Tensor, *ranks: int, what: str = "the operand") -> None:
+        if tensor.rank not in ranks:
+            raise GraphError(
+                f"{what} must have rank {' or '.join(map(str, ranks))}, but has shape {list(tensor.shape)}"
+            )
+
+    def unify(self, a: Dim, b: Dim, message: str = "dimensions must be equal") -> Dim:
+        """Require two dims to be equal, and return the one that says more."""
+        self.require(dims.equal(a, b), f"{message} ({a} and {b})" if dims.is_static([a, b]) else message)
+        return min(a, b, key=lambda dim: max((symbol.serial for symbol in dims.symbols([dim])), default=0))
+
+    def unify_shapes(
+        self, a: Sequence[Dim], b: Sequence[Dim | None], message: str = "shapes must be equal"
+    ) -> tuple[Dim, ...]:
+        """As `unify`, for each axis. None in `b` matches anything."""
+        if len(a) != len(b):
+            raise GraphError(f"{message} ({list(a)} and {list(b)})")
+        return tuple(x if y is None else self.unify(x, y, message) for x, y in zip(a, b, strict=True))
+
+    def with_shape(
+        self, tensor: Tensor, shape: Sequence[Dim | None], message: str = "shapes must be equal"
+    ) -> Tensor:
+        """The tensor, checked to have this shape, and typed with exactly these dims."""
+        self.unify_shapes(tensor.shape, shape, message)
+        wanted = tuple(
+            old if new is None else self.size(new) for old, new in zip(tensor.shape, shape, strict=True)
+        )
+        if wanted == tensor.shape:
+            return tensor
+        return self.typed(self._retype(self.expr(tensor), wanted, tensor.dtype), wanted, tensor.dtype)
+
+    def _retype(self, expr: relax.Expr, shape: Sequence[Dim], dtype: str) -> relax.Var:
+        ty = self.tensor_type(shape, dtype)
+        if not dims.is_static(shape) and getattr(expr.ty, "shape", None) is not None:
+            # Forget the old shape first. CanonicalizeBindings takes a cast from [m] to [n] for a
+            # definition of n, and then rewrites only some of its uses.
+            expr = self.match(expr, relax.TensorType(dtype=ty.dtype, ndim=ty.ndim))
+        return self.match(expr, ty, list(dims.symbols(shape)))
+
+
+def to_tvm(array: Any) -> tvm.runtime.Tensor:
+    if array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag], axis=-1)
+    return tvm.runtime.tensor(array)
+
+
+@contextmanager
+def _tracing(kernel: Kernel) -> Iterator[None]:
+    token = active_kernel.set(kernel)
+    try:
+        yield
+    finally:
+        active_kernel.reset(token)

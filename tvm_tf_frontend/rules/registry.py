@@ -1,0 +1,47 @@
+"""The table of rules. A rule is a plain function: `rule(b, *operands, **attributes)`."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Rule:
+    convert: Callable[..., Any]
+    # What TensorFlow's kernel does and this rule refuses, in a few words for the docs.
+    limits: str = ""
+    # Whether operands may be other than numeric tensors: handles, lists or strings.
+    any_value: bool = False
+
+    @cached_property
+    def keywords(self) -> dict[str, inspect.Parameter]:
+        parameters = inspect.signature(self.convert).parameters
+        return {name: p for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
+
+    @cached_property
+    def takes_any_keyword(self) -> bool:
+        return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.convert).parameters.values())
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(*ops: str, limits: str = "", any_value: bool = False) -> Callable[[Function], Function]:
+    """Register a rule for these ops.
+
+    It gets one positional argument for each input of the OpDef (a list for a list input), and the
+    attributes that it declares as keywords; one that only some of the ops have needs a default. It
+    returns a value, or a flat sequence of them.
+    """
+
+    def register(function: Function) -> Function:
+        for op in ops:
+            assert op not in RULES, f"{op} has two rules"
+            RULES[op] = Rule(function, limits, any_value)
+        return function
+
+    return register
