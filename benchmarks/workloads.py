@@ -1,0 +1,198 @@
+"""The models and their inputs. TensorFlow is imported late, to keep it out of the memory figures."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Workload:
+    # A tf.function with an input signature that returns a list, or a frozen GraphDef.
+    model: Any
+    feeds: dict[str, np.ndarray]
+    # For a GraphDef: its output tensors, and the dims to compile its inputs for.
+    outputs: list[str] = field(default_factory=list)
+    shapes: dict[str, list[int | None]] = field(default_factory=dict)
+
+    @property
+    def is_graph(self) -> bool:
+        return bool(self.outputs)
+
+
+def normal(*shape: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def from_keras(build: Callable[[Any], Any], feeds: dict[str, np.ndarray], unknown: int = 0) -> Workload:
+    """`build(keras)` makes the network. The first `unknown` dims of each input are left open."""
+    import keras
+    import tensorflow as tf
+
+    keras.backend.clear_session()
+    keras.utils.set_random_seed(0)
+    network = build(keras)
+    _make_informative(network, [*feeds.values()])
+    signature = [
+        tf.TensorSpec([None] * unknown + [*value.shape[unknown:]], value.dtype, name)
+        for name, value in feeds.items()
+    ]
+
+    def forward(*inputs: Any) -> list[Any]:
+        return [network(inputs[0] if len(inputs) == 1 else [*inputs], training=False)]
+
+    return Workload(tf.function(forward, input_signature=signature, autograph=False), feeds)
+
+
+def _make_informative(network: Any, inputs: list[np.ndarray]) -> None:
+    """Fresh weights have zero biases and untrained statistics, under which any answer would look right."""
+    rng = np.random.default_rng(0)
+    for weight in network.weights:
+        if weight.name in ("bias", "beta", "gamma"):
+            weight.assign(weight.numpy() + rng.uniform(-0.2, 0.2, weight.shape).astype(np.float32))
+    norms = [layer for layer in network.layers if hasattr(layer, "moving_mean")]
+    for layer in norms:
+        layer.momentum = 0.0
+    if norms:
+        network(inputs[0][:1], training=True)
+
+
+def application(name: str, batch: int = 1, unknown: int = 0) -> Workload:
+    def build(keras: Any) -> Any:
+        return getattr(keras.applications, name)(weights=None, classifier_activation=None)
+
+    # EfficientNet takes pixel values and scales them itself.
+    scale = 255 if name.startswith("Efficient") else 1
+    return from_keras(build, {"image": scale * normal(batch, 224, 224, 3)}, unknown)
+
+
+def encoder(masked: bool = False, unknown: int = 0) -> Workload:
+    width, heads, vocabulary = 768, 12, 8000
+
+    def build(keras: Any) -> Any:
+        layers = keras.layers
+        tokens = keras.Input([None], dtype="int32")
+        mask = keras.ops.expand_dims(keras.ops.not_equal(tokens, 0), 1)
+        x = layers.Embedding(vocabulary, width)(tokens)
+        for _ in range(4):
+            attention = layers.MultiHeadAttention(heads, width // heads)
+            x = layers.LayerNormalization()(x + attention(x, x, attention_mask=mask if masked else None))
+            hidden = layers.Dense(4 * width, activation="gelu")(x)
+            x = layers.LayerNormalization()(x + layers.Dense(width)(hidden))
+        return keras.Model(tokens, x)
+
+    tokens = np.random.default_rng(0).integers(1, vocabulary, (1, 128), np.int32)
+    if masked:
+        tokens[:, 100:] = 0
+    return from_keras(build, {"tokens": tokens}, unknown)
+
+
+def lstm() -> Workload:
+    def build(keras: Any) -> Any:
+        layers = [keras.layers.LSTM(256, return_sequences=True), keras.layers.LSTM(256)]
+        return keras.Sequential([keras.Input([100, 128]), *layers])
+
+    return from_keras(build, {"steps": normal(1, 100, 128)})
+
+
+def mlp() -> Workload:
+    def build(keras: Any) -> Any:
+        hidden = [keras.layers.Dense(128, activation="relu") for _ in range(2)]
+        return keras.Sequential([keras.Input([64]), *hidden, keras.layers.Dense(10)])
+
+    return from_keras(build, {"features": normal(1, 64)})
+
+
+def _recorded(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """A case's description, and the inputs of its first run."""
+    case = json.loads((folder / "case.json").read_text())
+    values = np.load(folder / "values.npz")
+    return case, {name: values[f"run0_in{index}"] for index, name in enumerate(case["inputs"])}
+
+
+def _frozen(folder: Path, case: dict[str, Any], feeds: dict[str, np.ndarray], shapes: Any) -> Workload:
+    from tensorflow.core.framework.graph_pb2 import GraphDef
+
+    graph = GraphDef.FromString((folder / case.get("source", "graph.pb")).read_bytes())
+    outputs = [name if ":" in name else f"{name}:0" for name in case["outputs"]]
+    return Workload(graph, feeds, outputs, dict(zip(feeds, shapes, strict=True)))
+
+
+def basic_pitch(folder: Path) -> Workload:
+    """Frozen, since `tf.saved_model.load` cannot restore the Keras 2 optimiser that was saved with it."""
+    import tensorflow as tf
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    case, recorded = _recorded(folder)
+    with tf.compat.v1.Session(graph=tf.Graph()) as session:
+        meta = tf.compat.v1.saved_model.load(session, ["serve"], str(folder / case["source"]))
+        signature = meta.signature_def["serving_default"]
+        feeds = {signature.inputs[name].name.removesuffix(":0"): value for name, value in recorded.items()}
+        outputs = [signature.outputs[name].name for name in case["outputs"]]
+        nodes = sorted({name.split(":")[0] for name in outputs})
+        graph = tf.compat.v1.graph_util.convert_variables_to_constants(session, session.graph_def, nodes)
+    # The second freezing inlines the function calls, which the peers' converters do not enter.
+    imported = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(graph, name=""), [])
+    flat = convert_variables_to_constants_v2(imported.prune([f"{name}:0" for name in feeds], outputs))
+    shapes = {name: [*value.shape] for name, value in feeds.items()}
+    return Workload(flat.graph.as_graph_def(), feeds, [tensor.name for tensor in flat.outputs], shapes)
+
+
+def fsrcnn(folder: Path) -> Workload:
+    case, feeds = _recorded(folder)
+    tiled = {name: np.tile(image, (1, 6, 6, 1)) for name, image in feeds.items()}
+    return _frozen(folder, case, tiled, [[1, None, None, 1]])
+
+
+def mtcnn(folder: Path) -> Workload:
+    case, feeds = _recorded(folder)
+    return _frozen(folder, case, feeds, [[None, None, 3], [], [], [3]])
+
+
+def gnn_gradient(folder: Path, nodes: int = 10_000, edges: int = 100_000, width: int = 128) -> Workload:
+    case, _ = _recorded(folder)
+    sources = np.random.default_rng(0).integers(-1, nodes, edges, np.int32)
+    values = [normal(nodes, width), sources, np.zeros((), np.float32), np.ones((1, 1), np.float32)]
+    # Three types of edge. Each has a slice of the edges, their scales, a weight matrix and activations.
+    bounds = [0, edges // 2, edges * 8 // 10, edges]
+    for start, end in pairwise(bounds):
+        values += [*np.array([[start, 0], [end - start, width]], np.int32), normal(end - start, 1)]
+        values += [normal(width, width, seed=start), normal(end - start, width)]
+    return _frozen(folder, case, dict(zip(case["inputs"], values, strict=True)), case["shapes"])
+
+
+WORKLOADS: dict[str, Callable[..., Workload]] = {
+    "resnet50": partial(application, "ResNet50"),
+    "resnet50-batch8": partial(application, "ResNet50", batch=8),
+    "mobilenetv2": partial(application, "MobileNetV2"),
+    "efficientnetb0": partial(application, "EfficientNetB0"),
+    "encoder": encoder,
+    "encoder-masked": partial(encoder, masked=True, unknown=2),
+    "lstm": lstm,
+    "mlp": mlp,
+    "basic-pitch": basic_pitch,
+    "fsrcnn": fsrcnn,
+    "mtcnn": mtcnn,
+    "gnn-gradient": gnn_gradient,
+}
+# The workloads that are read from a folder, and that folder's name.
+FROM_CASES = {
+    "basic-pitch": "basic_pitch",
+    "fsrcnn": "fsrcnn_frozen",
+    "mtcnn": "mtcnn",
+    "gnn-gradient": "select_gnn_gradient_cluster",
+}
+
+
+def make(name: str, cases: Path | None) -> Workload:
+    if name not in FROM_CASES:
+        return WORKLOADS[name]()
+    found = sorted(cases.glob(f"**/{FROM_CASES[name]}/case.json")) if cases else []
+    if not found:
+        raise SystemExit(f"There is no {FROM_CASES[name]}/case.json below {cases}.")
+    return WORKLOADS[name](found[0].parent)
