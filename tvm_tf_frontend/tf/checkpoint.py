@@ -2,6 +2,11 @@
 
 import functools
 import glob
+import os
+import re
+import shutil
+import tempfile
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +44,18 @@ class Checkpoint:
         return value[_parse_slices(slices)].copy() if slices else value
 
     @functools.cached_property
+    def literal_prefix(self) -> str:
+        """A prefix for the same files that TensorFlow cannot take for a pattern or a URL."""
+        prefix = os.path.abspath(self._prefix)
+        if prefix.isprintable() and not re.search(r"[*?[\\]", prefix):
+            return prefix
+        links = tempfile.mkdtemp()
+        weakref.finalize(self, shutil.rmtree, links, ignore_errors=True)
+        for path in (*glob.glob(glob.escape(prefix)), *glob.glob(glob.escape(prefix) + ".*")):
+            os.symlink(path, f"{links}/checkpoint{path.removeprefix(prefix)}")
+        return f"{links}/checkpoint"
+
+    @functools.cached_property
     def _reader(self) -> Any:
         if not any(Path(self._prefix + suffix).is_file() for suffix in (".index", "")):
             raise LoadError(
@@ -46,7 +63,7 @@ class Checkpoint:
                 "with its .index and .data-* files."
             )
         try:
-            return tf.compat.v1.train.NewCheckpointReader(self._prefix)
+            return tf.compat.v1.train.NewCheckpointReader(self.literal_prefix)
         except _READ_ERRORS as error:
             raise LoadError(f"Cannot open the checkpoint: {self._diagnose(error, '.index')}") from None
 

@@ -97,6 +97,10 @@ def _declared_shape(nodes: Mapping[str, Node], item: Input) -> Shape:
     for attr in ("output_shapes", "_output_shapes"):
         listed = node.attrs.get(attr)
         candidates += listed[port : port + 1] if isinstance(listed, tuple) else ()
+    if node.op.startswith("QueueDequeue") and node.inputs[0].node in nodes:
+        batch = (None,) if "Many" in node.op or "UpTo" in node.op else ()
+        elements = nodes[node.inputs[0].node].attrs.get("shapes", ())[port : port + 1]
+        candidates += [Shape((*batch, *shape.dims)) for shape in elements if shape.dims is not None]
     if node.op == "Const":
         candidates.append(Shape(node.attrs["value"].shape))
     known = (shape for shape in (*candidates, item.declared) if isinstance(shape, Shape))

@@ -22,6 +22,7 @@ GraphDef, MetaGraphDef = tf.compat.v1.GraphDef, tf.compat.v1.MetaGraphDef
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
+_HEAD_BYTES = 512
 _MAX_PROTO_BYTES = 2**31
 _USE_THE_SOURCE = "Pass the TensorFlow model that it was converted from."
 _UNPACK = "Unpack it, and pass the model inside."
@@ -55,7 +56,7 @@ class AmbiguousTags(UsageError):
 
 def read_path(path: Path, tags: Tags, shape: Mapping[str, Any], allow_lambda: bool) -> Program:
     try:
-        path = _locate(path.expanduser())
+        path, prefix = _locate(path.expanduser())
         if keras_format := _keras_format(path):
             from .keras_file import read_keras_file  # Importing Keras takes seconds.
 
@@ -68,49 +69,49 @@ def read_path(path: Path, tags: Tags, shape: Mapping[str, Any], allow_lambda: bo
         meta = _choose_meta_graph(proto, tags)
         return read_meta_graph(meta, "SavedModel", folder / "variables" / "variables", folder)
     if isinstance(proto, MetaGraphDef):
-        return read_meta_graph(proto, "checkpoint", _weights_for(folder / path.name), folder)
+        return read_meta_graph(proto, "checkpoint", prefix or _weights_for(path), folder)
     return Program(proto, folder=folder)
 
 
-def _locate(path: Path) -> Path:
-    """The file that holds the graph, given a folder, a checkpoint's prefix or one of its files."""
+def _locate(path: Path) -> tuple[Path, Path | None]:
+    """The file that holds the graph, and the checkpoint's prefix if the path chooses one."""
     if path.is_dir():
         return _locate_in(path)
-    if path.name == "checkpoint" and path.is_file() and _recorded_prefix(path.parent):
+    if path.name == "checkpoint" and _recorded_prefix(path.parent):
         return _locate_in(path.parent)
-    prefix = re.sub(r"\.(index|data-\d+-of-\d+)$", "", str(path))
-    if (prefix != str(path) or not path.exists()) and Path(f"{prefix}.meta").is_file():
-        return Path(f"{prefix}.meta")
-    if Path(f"{prefix}.index").is_file():
-        raise _only_weights(Path(prefix))
-    if not path.exists():
-        siblings = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
-        near = suggest(path.name, [Path(other).name for other in siblings])
-        raise LoadError(f"'{path}' does not exist.{near}")
-    return path
+    prefix = Path(re.sub(r"\.(index|data-\d+-of-\d+)$", "", str(path)))
+    if (prefix != path or not path.exists()) and Path(f"{prefix}.index").is_file():
+        return _meta_for(prefix), prefix
+    if path.exists():
+        return path, None
+    if Path(f"{path}.meta").is_file():
+        return Path(f"{path}.meta"), None
+    siblings = os.listdir(path.parent) if path.parent.is_dir() else []
+    raise LoadError(f"'{path}' does not exist.{suggest(path.name, siblings)}")
 
 
-def _locate_in(folder: Path) -> Path:
+def _locate_in(folder: Path) -> tuple[Path, Path | None]:
     for name in _SAVED_MODEL_FILES:
         if (folder / name).is_file():
-            return folder / name
+            return folder / name, None
     if (folder / "config.json").is_file() and (folder / "model.weights.h5").is_file():
-        return folder
+        return folder, None
     entries = sorted(folder.iterdir(), key=lambda entry: natural_order(entry.name))
     models = [entry for entry in entries if any((entry / name).is_file() for name in _SAVED_MODEL_FILES)]
     if versions := [entry for entry in models if entry.name.isascii() and entry.name.isdigit()]:
         return _locate_in(versions[-1])
+    prefixes = [entry.with_suffix("") for entry in entries if entry.suffix == ".index"]
     metas = [entry for entry in entries if entry.suffix == ".meta"]
-    if metas:
-        latest = folder / f"{_recorded_prefix(folder)}.meta"
-        return latest if latest in metas else metas[-1]
+    if metas and not prefixes:
+        return metas[-1], None
     files = [entry for entry in entries if entry.suffix in (".pb", ".pbtxt", ".keras", ".h5", ".hdf5")]
+    if prefixes and (metas or not (models or files)):
+        recorded = folder / (_recorded_prefix(folder) or "")
+        latest = recorded if recorded in prefixes else prefixes[-1]
+        return _meta_for(latest), latest
     if candidates := [*models, *files]:
         listed = ", ".join(f"'{entry}'" for entry in candidates[:8])
         raise LoadError(f"'{folder}' is not a model itself. Pass one of those in it: {listed}.")
-    for entry in entries:
-        if entry.suffix == ".index":
-            raise _only_weights(entry.with_suffix(""))
     raise LoadError(f"'{folder}' holds no model: it has no saved_model.pb, and no checkpoint's .meta file.")
 
 
@@ -124,24 +125,31 @@ def _recorded_prefix(folder: Path) -> str | None:
     return re.split(r"[/\\]", state.model_checkpoint_path)[-1]
 
 
+def _meta_for(prefix: Path) -> Path:
+    """The graph of a checkpoint. Training often writes it at one step, and only weights at the others."""
+    if Path(f"{prefix}.meta").is_file():
+        return Path(f"{prefix}.meta")
+    family = _without_step(prefix.name)
+    relatives = [path for path in prefix.parent.glob("*.meta") if _without_step(path.stem) == family]
+    if not relatives:
+        raise LoadError(
+            f"The checkpoint '{prefix}' holds weights but no graph, as it has no .meta file. Restore it "
+            "into the model in Python, and pass that model or save it as a SavedModel."
+        )
+    return max(relatives, key=lambda path: natural_order(path.name))
+
+
 def _weights_for(meta: Path) -> Path:
-    """The checkpoint that goes with a .meta file: its namesake, or else the folder's latest."""
+    """The checkpoint of the same name. For `model.meta`, the last `model-<step>` will do."""
     own = meta.with_suffix("")
-    indexes = sorted((path.stem for path in meta.parent.glob("*.index")), key=natural_order)
-    if own.name in indexes or (own.is_file() and own != meta):
+    if Path(f"{own}.index").is_file():
         return own
-    # Training often writes the graph once, and then only weights.
-    family = re.sub(r"-\d+$", "", own.name)
-    later = [name for name in indexes if re.sub(r"-\d+$", "", name) == family] if family == own.name else []
-    recorded = _recorded_prefix(meta.parent)
-    return meta.parent / (recorded if recorded in later else later[-1]) if later else own
+    steps = [path.stem for path in meta.parent.glob("*.index") if _without_step(path.stem) == own.name]
+    return meta.parent / max(steps, key=natural_order, default=own.name)
 
 
-def _only_weights(prefix: Path) -> LoadError:
-    return LoadError(
-        f"The checkpoint '{prefix}' holds weights but no graph, as it has no .meta file. Restore it into "
-        "the model in Python, and pass that model or save it as a SavedModel."
-    )
+def _without_step(name: str) -> str:
+    return re.sub(r"-\d+$", "", name)
 
 
 def _keras_format(path: Path) -> str | None:
@@ -167,8 +175,8 @@ def _keras_format(path: Path) -> str | None:
 def _parse(path: Path) -> Any:
     """The GraphDef, SavedModel or MetaGraphDef in a file, binary or text."""
     with path.open("rb") as file:
-        head = file.read(512)
-        if not head.strip():
+        head = file.read(_HEAD_BYTES)
+        if not head.strip(b"\xef\xbb\xbf\xff\xfe \t\r\n") and len(head) < _HEAD_BYTES:
             raise LoadError(f"'{path}' is empty. Copy or export the model again.")
         if is_lfs_pointer(head):
             raise LoadError(f"'{path}' is a Git LFS pointer, not the model. Run `git lfs pull`.")

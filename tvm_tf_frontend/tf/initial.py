@@ -26,7 +26,7 @@ from .checkpoint import Checkpoint
 from .decode import Nodes, parse_ref
 from .ops import evaluate
 from .program import Program
-from .values import as_array, as_tensor, memory_size
+from .values import as_array, as_tensor, error_text, memory_size
 
 VARIABLES = frozenset({"VarHandleOp", "VariableV2", "Variable"})
 STATIC_TABLES = frozenset({"HashTable", "HashTableV2"})
@@ -50,6 +50,9 @@ _COPIES = frozenset({"Identity", "RefIdentity", "IdentityN", "ReadVariableOp", "
 _IS_INITIALISED = frozenset({"IsVariableInitialized", "VarIsInitializedOp"})
 # The shared name with which TensorFlow asks for a resource that is not shared.
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+
+# An attribute by which a variable that no saver restores names its value in the checkpoint.
+CHECKPOINT_KEY = "_checkpoint_key"
 
 ResourceKey = tuple[bool, str, str]
 
@@ -146,7 +149,7 @@ class InitialValues:
         guessed = variable_initialisers(nodes.protos) if program.init_ops is None else []
         restores = [program.saver.restore_op_name] if program.checkpoint and program.saver else []
         found = [(at, False) for name in guessed for at in _effects(top, [name])]
-        for name in _table_initialisers(nodes):
+        for name in table_initialisers(nodes):
             found += [(at, False) for at in _effects(top, [name]) if _fills_static_table(at)]
         for root in [*restores, *(program.init_ops or ())]:
             found += [(at, True) for at in _effects(top, _in_order(nodes, parse_ref(root).node))]
@@ -169,6 +172,8 @@ class InitialValues:
         return self._variables[key]
 
     def _replay(self, node: Node, history: list[_Write]) -> np.ndarray | None:
+        if self._checkpoint and CHECKPOINT_KEY in node.attrs:
+            return self._checkpoint.read(node.attrs[CHECKPOINT_KEY])
         if not any(write.certain for write in history):
             # No saver says where the value is, but a checkpoint's keys are usually the variables' names.
             if self._checkpoint and self._program.init_ops is None and node.name in self._checkpoint:
@@ -288,7 +293,7 @@ def _fills_static_table(at: _Tensor) -> bool:
     return at.node.op in TABLE_INITIALISERS and _origin(at.operand(0)).node.op in STATIC_TABLES
 
 
-def _table_initialisers(nodes: Nodes) -> list[str]:
+def table_initialisers(nodes: Nodes) -> list[str]:
     """The top-level nodes that fill a table, themselves or through calls."""
 
     def fills(proto: Any) -> bool:
@@ -353,7 +358,7 @@ def _fill_table(table: Node, filler: Node, operands: list[np.ndarray]) -> list[n
                 table_handle=handle, Tkeys=key_dtype, Tvalues=value_dtype
             )
     except (tf.errors.OpError, TypeError) as error:
-        reason = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", getattr(error, "message", str(error))).strip()
+        reason = error_text(error)
         raise GraphError(f"Node '{filler.name}' ({filler.op}) cannot fill its table: {reason}") from None
     keys, values = map(as_array, entries)
     order = np.argsort(keys)  # The order of a hash table changes from run to run.

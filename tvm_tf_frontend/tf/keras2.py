@@ -34,7 +34,7 @@ class TFOpLambda(keras.Layer):
     def __init__(self, function: str, **settings: Any):
         super().__init__(**settings, autocast=False)
         if not _PURE_FUNCTION.fullmatch(function):
-            raise UnsupportedError(
+            raise ValueError(
                 f"Layer '{self.name}' calls tf.{function}, which is not read from Keras 2 files. "
                 "Load the model with the tf_keras package, and export it as a SavedModel."
             )
@@ -65,6 +65,8 @@ def upgrade(layer: dict[str, Any], version: str) -> dict[str, Any]:
     is_old = not version.startswith("3")
     if isinstance(settings, list):
         settings = {"layers": settings}
+    if kind == "Sequential" and is_old:
+        settings = settings | {"layers": _with_input_layer(settings["layers"])}
     settings = _upgrade_settings(kind, settings) if is_old else dict(settings)
     for key in ("layer", "backward_layer", "cell"):
         if isinstance(settings.get(key), dict):
@@ -82,6 +84,15 @@ def upgrade(layer: dict[str, Any], version: str) -> dict[str, Any]:
     elif isinstance(axis, dict):
         settings["axis"] = _items(axis)
     return layer
+
+
+def _with_input_layer(layers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Left to itself, Keras 3 takes the first layer's `batch_input_shape` for a shape without the batch."""
+    first = layers[0]["config"]
+    if layers[0]["class_name"] == "InputLayer" or "batch_input_shape" not in first:
+        return layers
+    settings = {"name": f"{first['name']}_input", "batch_input_shape": first["batch_input_shape"]}
+    return [{"class_name": "InputLayer", "config": settings | {"dtype": first.get("dtype")}}, *layers]
 
 
 def _items(sequence: Any) -> Any:
@@ -107,8 +118,8 @@ def _upgrade_settings(kind: str, old: dict[str, Any]) -> dict[str, Any]:
         settings = {key: settings[key] for key in ("name", "dtype", "rate", "stddev") if key in settings}
     if kind in ("GRU", "GRUCell"):
         settings.setdefault("reset_after", False)
-    if kind == "InputLayer" and "batch_input_shape" in settings:
-        settings["batch_shape"] = settings.pop("batch_input_shape")
+    if (batch_shape := settings.pop("batch_input_shape", None)) and kind == "InputLayer":
+        settings["batch_shape"] = batch_shape
     for key in ("activation", "recurrent_activation"):
         if settings.get(key) == "hard_sigmoid":
             settings[key] = {"class_name": "function", "config": keras2_hard_sigmoid.__name__}

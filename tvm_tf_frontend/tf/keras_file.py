@@ -16,8 +16,8 @@ import keras
 from ..errors import Error, LoadError
 from .keras2 import CUSTOM_OBJECTS, upgrade
 from .keras_model import read_keras_model, require_tensorflow_backend
-from .live import last_line
 from .program import Program
+from .values import error_text
 
 
 def read_keras_file(path: Path, extension: str, shape: Mapping[str, Any], allow_lambda: bool) -> Program:
@@ -108,4 +108,4 @@ def _explain(error: BaseException) -> str:
             f"it uses '{unknown[1].rstrip('.')}', which is not part of Keras 3. Load it in Python with "
             "`custom_objects` and pass the model, or export it as a SavedModel."
         )
-    return f"{last_line(error):.400}"
+    return error_text(error)

@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from ..errors import UnsupportedError, UsageError
 from .decode import parse_ref
-from .live import last_line, read_function, tensor_spec
+from .live import read_function, tensor_spec
 from .program import Program
+from .values import error_text
 
 
 def read_keras_model(model: Any, shape: Mapping[str, Any], format: str = "Keras model") -> Program:
@@ -38,7 +39,7 @@ def read_keras_model(model: Any, shape: Mapping[str, Any], format: str = "Keras 
         function = tf.function(infer).get_concrete_function(*specs)
     except Exception as error:
         shapes = ", ".join(f"{name}:{spec.shape.as_list()}" for name, spec in zip(names, specs, strict=True))
-        raise UsageError(f"Keras cannot call the model on {shapes}: {last_line(error)}") from error
+        raise UsageError(f"Keras cannot call the model on {shapes}: {error_text(error)}") from error
     return read_function(function, format, input_keys=names, output_keys=list(dict.fromkeys(keys)))
 
 

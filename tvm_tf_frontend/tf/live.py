@@ -1,7 +1,6 @@
 """Reads models that are objects in this process: graphs, functions, modules and Keras models."""
 
 import itertools
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from .decode import parse_ref
 from .meta_graph import read_meta_graph
 from .ops import attr_defaults
 from .program import Program, Signature
-from .values import as_array, decode_dtype
+from .values import as_array, decode_dtype, error_text
 
 _TABLE_DTYPES = (tf.int64, tf.string, tf.int32, tf.float32, tf.float64, tf.bool)
 
@@ -68,7 +67,7 @@ def read_function(
     variables = {id(variable.handle): variable for variable in function.variables}
     with context.eager_mode():
         nodes = [
-            _captured(inner.op.name, outer, variables.get(id(outer)), graph_def)
+            _captured(inner.op.name, outer, variables.get(id(outer)))
             for inner, outer in zip(captures, captured, strict=True)
         ]
     replacements = {node.name: node for node in nodes}
@@ -79,14 +78,6 @@ def tensor_spec(name: str, dims: Any, dtype: Any) -> Any:
     """A TensorSpec to trace with, from a shape as users write it."""
     sizes = [dim if isinstance(dim, int) else None for dim in parse_shape(name, dims).dims or ()]
     return tf.TensorSpec(sizes, dtype, name)
-
-
-def last_line(error: BaseException) -> str:
-    """The cause in a TensorFlow or Keras error, without the traces and arguments around it."""
-    text = re.sub(r"\x1b\[\d+m", "", str(error))
-    text = re.split(r"\s*(?:Call a|A)rguments received by", text)[0].rpartition("Exception encountered: ")[2]
-    lines = [line.strip() for line in text.splitlines() if line.strip()]
-    return lines[-1] if lines else type(error).__name__
 
 
 def _concrete(function: Any, shape: Mapping[str, Any]) -> Any:
@@ -105,7 +96,7 @@ def _concrete(function: Any, shape: Mapping[str, Any]) -> Any:
     try:
         return function.get_concrete_function(**specs)
     except (TypeError, ValueError) as error:
-        reason = last_line(error)
+        reason = error_text(error)
         raise UsageError(f"The tf.function does not say what it takes ({reason}). {way_out}") from error
 
 
@@ -159,7 +150,7 @@ def _outputs(function: Any, keys: Sequence[str]) -> dict[str, str]:
     return dict(zip(keys, tensors, strict=True))
 
 
-def _captured(name: str, value: Any, variable: Any, graph_def: Any) -> Node:
+def _captured(name: str, value: Any, variable: Any) -> Node:
     if not isinstance(value, tf.__internal__.EagerTensor):
         raise UnsupportedError(
             f"The function captures '{value.name}' from an outer graph, where it has no value. "
@@ -172,7 +163,7 @@ def _captured(name: str, value: Any, variable: Any, graph_def: Any) -> Node:
     if value.dtype != tf.resource:
         dtype = value.dtype.name
         return Node(name, "Const", attrs={"dtype": DType(dtype), "value": as_array(value)}, dtypes=(dtype,))
-    found = _variable(value, variable) or _table(value, graph_def)
+    found = _variable(value, variable) or _table(value)
     if found is None:
         raise UnsupportedError(
             f"The function captures a resource ('{name}') that is neither a variable nor a filled lookup "
@@ -197,16 +188,24 @@ def _variable(handle: Any, variable: Any) -> tuple[str, dict[str, Any]] | None:
     return "VarHandleOp", {"dtype": DType(dtype), "shape": Shape(dims), "_value": value}
 
 
-def _table(handle: Any, graph_def: Any) -> tuple[str, dict[str, Any]] | None:
-    """A handle does not tell its table's dtypes, but TensorFlow refuses the wrong ones."""
+def _table(handle: Any) -> tuple[str, dict[str, Any]] | None:
+    """A handle tells nothing of its table, so we ask what the table accepts, with no keys."""
     for key_dtype, value_dtype in itertools.product(_TABLE_DTYPES[:3], _TABLE_DTYPES):
+        empty = {"table_handle": handle, "keys": tf.zeros([0], key_dtype)}
         try:
+            # A lookup refuses the wrong dtypes, where an export would abort the process.
+            tf.raw_ops.LookupTableFindV2(**empty, default_value=tf.zeros([], value_dtype))
             keys, values = tf.raw_ops.LookupTableExportV2(
                 table_handle=handle, Tkeys=key_dtype, Tvalues=value_dtype
             )
         except tf.errors.OpError:
             continue
-        attrs = {"key_dtype": DType(keys.dtype.name), "value_dtype": DType(values.dtype.name)}
+        attrs = {"key_dtype": DType(key_dtype.name), "value_dtype": DType(value_dtype.name)}
         attrs |= {"_keys": as_array(keys), "_values": as_array(values)}
-        return "HashTableV2", attrs
+        try:
+            tf.raw_ops.LookupTableInsertV2(**empty, values=tf.zeros([0], value_dtype))
+        except tf.errors.OpError:
+            return "HashTableV2", attrs
+        # A dense hash table exports its buckets, empty ones too, in a column.
+        return ("MutableHashTableV2", attrs) if keys.shape.rank == 1 else None
     return None

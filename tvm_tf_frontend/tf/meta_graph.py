@@ -10,7 +10,9 @@ from tensorflow.core.protobuf import meta_graph_pb2
 
 from ..errors import LoadError
 from ..graph.edit import constant
+from .checkpoint import Checkpoint
 from .decode import parse_ref
+from .object_graph import add_function_signatures
 from .program import Program, Signature
 from .values import decode_shape
 
@@ -24,14 +26,19 @@ def read_meta_graph(
     """`folder` is where the model lies. Only a SavedModel has assets and says what runs on loading."""
     saved_model = format == "SavedModel" and folder is not None
     assets = _assets(meta, folder) if saved_model and folder else {}
+    keys = [key for key in sorted(meta.signature_def) if not key.startswith("__saved_model_")]
+    signatures = {key: _signature(meta.signature_def[key]) for key in keys}
+    if saved_model and not signatures and meta.HasField("object_graph_def"):
+        signatures = add_function_signatures(meta, Checkpoint(str(checkpoint)))
+        if not signatures:
+            raise LoadError(
+                f"The SavedModel in '{folder}' has no signature and no traced tf.function, so it holds no "
+                "computation. Save it with `signatures=`, or call its functions before saving."
+            )
     return Program(
         meta.graph_def,
         format,
-        signatures={
-            key: _signature(meta.signature_def[key])
-            for key in sorted(meta.signature_def)
-            if not key.startswith("__saved_model_")
-        },
+        signatures=signatures,
         replacements={name: constant(name, os.fsencode(path), "string") for name, path in assets.items()},
         checkpoint=None if checkpoint is None else str(checkpoint),
         saver=meta.saver_def if meta.saver_def.restore_op_name else None,

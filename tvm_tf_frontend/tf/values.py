@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,14 @@ def as_tensor(array: np.ndarray, dtype: str) -> Any:
     if wanted.is_quantized:
         return tf.bitcast(tf.constant(array), wanted)
     return tf.constant(array, wanted)
+
+
+def error_text(error: BaseException) -> str:
+    """The cause in a TensorFlow or Keras error, without the traces and arguments around it."""
+    text = re.sub(r"\x1b\[\d+m|\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*", "", str(getattr(error, "message", error)))
+    text = re.split(r"(?:Call a|A)rguments received by|Original stack trace for", text)[0]
+    lines = [line.strip() for line in text.rpartition("Exception encountered: ")[2].splitlines()]
+    return next((line[:400] for line in reversed(lines) if line), type(error).__name__)
 
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
