@@ -230,8 +230,10 @@ class Control(Arithmetic):
     def _widen(self, kind: Kind, before: Any, after: Any) -> Kind:
         wider = join(kind, kind_of(after, counts=True).forget(self._hide_inner()))
         if isinstance(wider, TensorKind) and wider.is_count:
-            # Any faster growth might overflow, which TensorFlow's int32 does and a symbol does not.
-            return replace(wider, is_count=self.integer(after) - self.integer(before) in (0, 1))
+            # Any faster growth might overflow, which TensorFlow's integers do and symbols do not.
+            step = self.integer(after) - self.integer(before)
+            is_size = isinstance(step, Sym) and all(symbol.is_size for symbol in step.symbols)
+            return replace(wider, is_count=step in (0, 1) or (is_size and wider.dtype == "int64"))
         return wider
 
     def _close_step(

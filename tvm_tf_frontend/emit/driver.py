@@ -21,12 +21,11 @@ _FAN = 8
 
 def run_loop(b: Emitter) -> relax.GlobalVar:
     """`run_loop(state, step)` takes at least one step, and returns the first state that says stop."""
-    if RUN_LOOP not in b.root.memo:
-        several = _define(b, "run_steps", lambda _, state, step: _run_steps(b, state, step, _FAN))
-        b.root.memo[RUN_LOOP] = _define(
-            b, RUN_LOOP, lambda itself, state, step: _run_on(b, itself, several, state, step)
-        )
-    return b.root.memo[RUN_LOOP]
+    parameters = {"state": ANY, "step": ANY}
+    several = b.define("run_steps", parameters, lambda _, state, step: _run_steps(b, state, step, _FAN))
+    return b.define(
+        RUN_LOOP, parameters, lambda itself, state, step: _run_on(b, itself, several, state, step)
+    )
 
 
 def _run_steps(b: Emitter, state: relax.Var, step: relax.Var, count: int) -> relax.Var:
@@ -48,13 +47,3 @@ def _unless_done(b: Emitter, state: relax.Var, go_on: Callable[[], relax.Var]) -
     with b.inside(Scope(b.scope)) as scope:
         rest = b.sequence(scope, go_on())
     return b.bind(relax.If(going, rest, state))
-
-
-def _define(b: Emitter, name: str, body: Callable[..., relax.Var]) -> relax.GlobalVar:
-    with b.inside(Scope()) as scope, b.converting("state", ""):
-        parameters = [b.parameter("state", ANY), b.parameter("step", ANY)]
-        declaration = relax.Function.create_empty(parameters, ANY, is_pure=False).with_attr("name", name)
-        itself = b.add_function(declaration, name)
-        sequence = b.module.normalize(b.sequence(scope, body(itself, *parameters)))
-    b.module.update_func(itself, relax.Function(parameters, sequence, ANY, is_pure=False))
-    return itself

@@ -1,7 +1,7 @@
 """The builder's lowest layer: Relax bindings, symbols and run-time checks."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -81,6 +81,20 @@ class Emitter:
         if isinstance(function, tirx.PrimFunc):
             name = "tf_" + re.sub(r"\W", "_", name, flags=re.ASCII).lower()  # clear of C's own names
         return self.module.add_func(function, name)
+
+    def define(
+        self, name: str, parameters: Mapping[str, Any], body: Callable[..., relax.Expr]
+    ) -> relax.GlobalVar:
+        """A helper function, made once. `body` gets the function itself, then its parameters."""
+        if ("function", name) not in self.root.memo:
+            with self.inside(Scope()) as scope, self.converting("result", ""):
+                variables = [self.parameter(*parameter) for parameter in parameters.items()]
+                declaration = relax.Function.create_empty(variables, ANY, is_pure=False)
+                itself = self.add_function(declaration.with_attr("name", name), name)
+                sequence = self.module.normalize(self.sequence(scope, body(itself, *variables)))
+            self.module.update_func(itself, relax.Function(variables, sequence, ANY, is_pure=False))
+            self.root.memo["function", name] = itself
+        return self.root.memo["function", name]
 
     def sequence(self, scope: Scope, result: relax.Expr) -> relax.SeqExpr:
         return relax.SeqExpr([relax.BindingBlock(scope.bindings)], result)

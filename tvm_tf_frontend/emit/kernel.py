@@ -28,6 +28,7 @@ class Kernel:
         self.writer = Writer()
         self.inputs: dict[Tensor, tirx.Buffer] = {}
         self.outputs: list[Output] = []
+        self.updated: Tensor | None = None
         self._settle = settle
         self._vars: dict[Sym, tirx.Var] = {}
         self._in_shapes: set[Sym] = set()
@@ -40,6 +41,11 @@ class Kernel:
         shape = tuple(self._settle(size) for size in shape)
         self.outputs.append(Output(self._buffer(shape, dtype, "out"), shape, dtype))
         return self.outputs[-1]
+
+    def update(self, tensor: Tensor) -> "Output":
+        """The kernel's only output: `tensor`, changed in place. Nothing else may still need it."""
+        self.updated = tensor
+        return self.output(tensor.shape, tensor.dtype)
 
     def dim(self, value: Dim) -> tirx.Expr:
         def lookup(sym: Sym) -> tirx.Var | None:

@@ -9,7 +9,7 @@ from . import dims, dtypes
 from .control import Control
 from .dims import Dim
 from .values import Resource, Tensor, Variable
-from ..errors import GraphError
+from ..errors import GraphError, UnsupportedError
 
 
 class State(Control):
@@ -65,6 +65,14 @@ class State(Control):
                 "convert the SavedModel or checkpoint that holds it, or a frozen graph"
             )
         return value
+
+    def is_initialised(self, variable: Variable) -> bool:
+        if variable.initial is not None or self.held(variable):
+            return True
+        if variable.name in self._assumed_assigned:
+            raise UnsupportedError(f"whether variable '{variable.name}' has a value depends on earlier calls")
+        self.assumed_fixed.add(variable.name)
+        return False
 
     def assign(self, variable: Variable, value: Tensor) -> None:
         self.assigned.add(variable.name)

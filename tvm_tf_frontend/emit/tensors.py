@@ -23,6 +23,7 @@ from ..errors import GraphError, UnsupportedError
 SMALL = 32
 # Integers read at run time are clamped to this, so that sums of them cannot overflow.
 _HUGE = 2**61
+_NEVER_FUSED = 8  # Relax's OpPatternKind::kOpaque
 
 
 class Undecided(Exception):
@@ -143,7 +144,13 @@ class TensorEmitter(Emitter):
         function, scalars = kernel.finish(description)
         operands = [*map(self.expr, kernel.inputs), *map(self.prim, scalars)]
         types = [self.tensor_type(out.shape, out.dtype) for out in kernel.outputs]
-        call = relax.op.call_tir(self.add_function(function, name), operands, types)
+        if kernel.updated:
+            callee = self.add_function(function.with_attr("op_pattern", _NEVER_FUSED), name)
+            call = relax.op.call_tir_inplace(
+                callee, [*operands, self.expr(kernel.updated)], len(operands), types
+            )
+        else:
+            call = relax.op.call_tir(self.add_function(function, name), operands, types)
         result = self.bind(call, [s for out in kernel.outputs for s in dims.symbols(out.shape)])
         for position, out in enumerate(kernel.outputs):
             if len(kernel.outputs) == 1:

@@ -10,6 +10,7 @@ from tvm import relax
 from . import dims
 from .dims import Dim, Symbol
 from .scalar import active_kernel
+from .scope import Scope
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +100,7 @@ class Table(Resource):
 class Array(Resource):
     """A TF1 TensorArray or stack. It holds a TensorList."""
 
+    home: Scope
     grows: bool = False
     accumulates: bool = False
     gradients: dict[str, "Array"] = field(default_factory=dict)

@@ -1,0 +1,55 @@
+"""Static lookup tables with numeric keys, which the loader has filled."""
+
+from typing import Any
+
+import numpy as np
+
+from ..emit import Builder, Tensor, dtypes, maths
+from ..emit.kernel import fold
+from ..emit.values import Table
+from ..errors import GraphError, UnsupportedError
+from .registry import rule
+
+_LIMITS = "numeric keys and values"
+
+
+@rule("HashTable", "HashTableV2", limits=_LIMITS)
+def hash_table(
+    b: Builder,
+    *,
+    key_dtype: str,
+    value_dtype: str,
+    use_node_name_sharing: bool,
+    _keys: np.ndarray | None = None,
+    _values: np.ndarray | None = None,
+) -> Table:
+    if not {key_dtype, value_dtype} <= dtypes.NUMERIC:
+        raise UnsupportedError("a table of strings cannot be compiled; `fallback=True` runs it in TensorFlow")
+    if _keys is None or _values is None:
+        raise GraphError("the table has no initialiser")
+    keys, first = np.unique(_keys, return_index=True)
+    return Table(b.node_name, keys, _values.ravel()[first])
+
+
+@rule("LookupTableFind", "LookupTableFindV2", any_value=True, limits=_LIMITS)
+def find(b: Builder, table: Table, queries: Tensor, default: Tensor) -> Tensor:
+    b.require_rank(default, 0, what="the default")
+    keys, values = b.constant(table.keys), b.constant(table.values)
+    if not table.keys.size:
+        return b.broadcast_to(default, queries.shape)
+    last, steps = table.keys.size - 1, table.keys.size.bit_length()
+
+    def look_up(query: Any, otherwise: Any) -> Any:
+        def narrow(found: Any, step: Any) -> Any:
+            probe = maths.minimum(found + (1 << (steps - 1 - step)), last)
+            return maths.where(keys[probe] <= query, probe, found)
+
+        position = fold([steps], maths.scalar(0), narrow)
+        return maths.where(keys[position] == query, values[position], otherwise)
+
+    return b.map(look_up, queries, default, dtype=values.dtype)
+
+
+@rule("LookupTableSize", "LookupTableSizeV2", any_value=True, limits=_LIMITS)
+def size(b: Builder, table: Table) -> Tensor:
+    return b.constant(table.keys.size, "int64")
