@@ -113,6 +113,10 @@ class Arithmetic(Movement):
     def conjugate(self, x: Tensor) -> Tensor:
         return self.map(lambda z: z.conjugate(), x, name="conjugate") if x.dtype in dtypes.COMPLEX else x
 
+    def adjoint(self, matrices: Tensor) -> Tensor:
+        """The conjugate transpose of the last two axes."""
+        return self.conjugate(self.move_axis(matrices, -1, -2))
+
     def reduce(
         self, kind: str, x: Tensor, axes: Sequence[int] | None = None, *, keep_dims: bool = False
     ) -> Tensor:

@@ -263,7 +263,10 @@ def minimum(a: Any, b: Any) -> Any:
 
 def truncating_divide(a: Any, b: Any) -> Scalar:
     """The quotient of integers, toward zero. Like `//`, it gives some value for a zero divisor."""
-    return _binary(lambda a, b: _integer_divide(_primitive(tirx.Div), a, b), a, b)
+    a, b = promote(a, b)
+    if all(x.known is not None and dims.proves(x.known >= 0) for x in (a, b)):
+        return a // b  # the same, and stays known
+    return _integer_divide(_primitive(tirx.Div), a, b)
 
 
 def call(name: str, *operands: Any) -> Scalar:
