@@ -89,9 +89,9 @@ def test_paths_that_hold_no_model(tmp_path):
     with pytest.raises(LoadError, match="holds no model"):
         load(tmp_path)
     (tmp_path / "frozen.pb").write_bytes(BINARY)
-    with pytest.raises(LoadError, match="does not exist. Did you mean 'frozen.pb'"):
+    with pytest.raises(LoadError, match=r"does not exist. Did you mean 'frozen.pb'"):
         load(tmp_path / "frozn.pb")
-    with pytest.raises(LoadError, match="Pass one of those in it.*frozen.pb"):
+    with pytest.raises(LoadError, match=r"Pass one of those in it.*frozen.pb"):
         load(tmp_path)
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("frozen.pb", BINARY)

@@ -70,7 +70,7 @@ def test_a_lambda_runs_only_if_allowed(tmp_path, extension):
     path = tmp_path / f"model{extension}"
     keras.Sequential([keras.Input([3]), layers.Lambda(function, output_shape=(3,), name="twice")]).save(path)
     witness.unlink(missing_ok=True)
-    with pytest.raises(LoadError, match="'twice'.*allow_lambda"):
+    with pytest.raises(LoadError, match=r"'twice'.*allow_lambda"):
         load(path)
     assert not witness.exists()
     check(path, [X], 2 * X, allow_lambda=True)
@@ -84,7 +84,7 @@ def test_a_custom_layer_is_named(tmp_path):
 
     for extension in (".keras", ".h5"):
         keras.Sequential([keras.Input([3]), Homemade()]).save(tmp_path / f"model{extension}")
-        with pytest.raises(LoadError, match="'Homemade'.*custom_objects"):
+        with pytest.raises(LoadError, match=r"'Homemade'.*custom_objects"):
             load(tmp_path / f"model{extension}")
 
 
@@ -152,7 +152,7 @@ def test_keras2_nested_models_and_tensorflow_functions(tmp_path):
 
 def test_keras2_cannot_name_any_function(tmp_path):
     config = functional("m", layer("TFOpLambda", "read", ["m_in", 0, 0, {}], function="io.read_file"))
-    with pytest.raises(LoadError, match="tf.io.read_file"):
+    with pytest.raises(LoadError, match=r"tf.io.read_file"):
         load(keras2_file(tmp_path / "m.h5", "Functional", config))
 
 
@@ -160,7 +160,7 @@ def test_a_keras2_zip_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "m.keras", "w") as archive:
         archive.writestr("config.json", "{}")
         archive.writestr("metadata.json", '{"keras_version": "2.15.0"}')
-    with pytest.raises(LoadError, match="Keras 2.15.0"):
+    with pytest.raises(LoadError, match=r"Keras 2.15.0"):
         load(tmp_path / "m.keras")
 
 

@@ -109,7 +109,7 @@ def test_several_functions_and_their_effects(tmp_path, saved):
     if saved:
         tf.saved_model.save(model, str(tmp_path))
         model = tmp_path
-    with pytest.raises(UsageError, match="several.*'add', 'peek'"):
+    with pytest.raises(UsageError, match=r"several.*'add', 'peek'"):
         load(model)
     with pytest.raises(UsageError, match="Did you mean 'peek'"):
         load(model, signature="peak")
@@ -152,7 +152,7 @@ def test_what_holds_no_computation(tmp_path):
     tf.saved_model.save(tf.Module(), str(tmp_path))
     with pytest.raises(LoadError, match="no signature"):
         load(tmp_path)
-    with pytest.raises(UsageError, match="no tf.function"):
+    with pytest.raises(UsageError, match=r"no tf.function"):
         load(tf.Module())
     with pytest.raises(UsageError, match="A bytes is not a model"):
         load(b"")

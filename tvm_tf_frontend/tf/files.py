@@ -4,7 +4,8 @@ import contextlib
 import os
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..errors import LoadError, UsageError
 from .boundary import suggest
 from .checkpoint import is_lfs_pointer
 from .meta_graph import natural_order, read_meta_graph
-from .program import Program
+from .program import Ambiguous, Program
 
 GraphDef, MetaGraphDef = tf.compat.v1.GraphDef, tf.compat.v1.MetaGraphDef
 
@@ -45,13 +46,7 @@ _TEXT_FIELDS = {
     MetaGraphDef: ("meta_info_def", "graph_def"),
 }
 
-Tags = str | Sequence[str] | None
-
-
-class AmbiguousTags(UsageError):
-    def __init__(self, problem: str, tag_sets: Sequence[Sequence[str]] = ()):
-        super().__init__(problem)
-        self.tag_sets = tag_sets
+Tags = str | Iterable[str] | None
 
 
 def read_path(path: Path, tags: Tags, shape: Mapping[str, Any], allow_lambda: bool) -> Program:
@@ -67,7 +62,8 @@ def read_path(path: Path, tags: Tags, shape: Mapping[str, Any], allow_lambda: bo
     folder = Path(os.path.abspath(path)).parent
     if isinstance(proto, SavedModel):
         meta = _choose_meta_graph(proto, tags)
-        return read_meta_graph(meta, "SavedModel", folder / "variables" / "variables", folder)
+        program = read_meta_graph(meta, "SavedModel", folder / "variables" / "variables", folder)
+        return replace(program, tag_sets=tuple(",".join(_tags(item)) for item in proto.meta_graphs))
     if isinstance(proto, MetaGraphDef):
         return read_meta_graph(proto, "checkpoint", prefix or _weights_for(path), folder)
     return Program(proto, folder=folder)
@@ -238,9 +234,13 @@ def _parse_text(path: Path, data: bytes) -> Any:
     return proto
 
 
+def _tags(meta: Any) -> list[str]:
+    return sorted(meta.meta_info_def.tags)
+
+
 def _choose_meta_graph(saved_model: Any, tags: Tags) -> Any:
     metas = list(saved_model.meta_graphs)
-    tag_sets = [sorted(meta.meta_info_def.tags) for meta in metas]
+    tag_sets = list(map(_tags, metas))
     if tags is None and len(metas) == 1:
         return metas[0]
     wanted = ["serve"] if tags is None else tags.split(",") if isinstance(tags, str) else tags
@@ -249,7 +249,5 @@ def _choose_meta_graph(saved_model: Any, tags: Tags) -> Any:
         return metas[tag_sets.index(wanted)]
     listed = "; ".join(",".join(tag_set) for tag_set in tag_sets)
     if tags is None:
-        raise AmbiguousTags(
-            f"The model has several tag sets: {listed}. Choose with `tags=` (--tags).", tag_sets
-        )
+        raise Ambiguous(f"The model has several tag sets: {listed}. Choose with `tags=` (--tags).")
     raise UsageError(f"The model has no graph tagged {','.join(wanted)}. Its tag sets are: {listed}.")

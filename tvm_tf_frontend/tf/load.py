@@ -1,7 +1,7 @@
 """From anything that holds a TensorFlow model to a prepared graph."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from .decode import Nodes
 from .files import read_path
 from .initial import VARIABLES, InitialValues, resource_key
 from .live import read_object
-from .program import Program, Signature
+from .program import Ambiguous, Program, Signature
 from .sinks import default_outputs
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -40,7 +40,7 @@ class Source:
 def read(
     source: Any,
     *,
-    tags: str | Sequence[str] | None = None,
+    tags: str | Iterable[str] | None = None,
     shape: Mapping[str, Any] | None = None,
     signature: str | None = None,
     allow_lambda: bool = False,
@@ -63,11 +63,13 @@ def load(
     outputs: str | Sequence[str] | None = None,
     shape: Mapping[str, Any] | None = None,
     signature: str | None = None,
-    tags: str | Sequence[str] | None = None,
+    tags: str | Iterable[str] | None = None,
     allow_lambda: bool = False,
     allow_unknown_rank: bool = False,
 ) -> Source:
     """Read a model, cut it to its inputs and outputs, give its variables their values, and prepare it."""
+    if isinstance(source, Source):
+        return source
     inputs, outputs = _names("inputs", inputs), _names("outputs", outputs)
     if outputs == []:
         raise UsageError("`outputs` is empty. Name at least one tensor, or leave the option out.")
@@ -83,7 +85,7 @@ def load(
             raise
         loaded = _cut_inlined(program, chosen, inputs, outputs, shape)
     if not allow_unknown_rank:
-        _require_ranks(loaded)
+        require_ranks(loaded)
     return loaded
 
 
@@ -115,7 +117,7 @@ def _choose_signature(program: Program, name: str | None, outputs: Sequence[str]
         having = [item for item in signatures.values() if item.outputs.keys() & set(outputs)]
         if len(having) <= 1:
             return next(iter(having), None)
-    raise UsageError(f"The model has several signatures: {listed}. Choose with `signature=` (--signature).")
+    raise Ambiguous(f"The model has several signatures: {listed}. Choose with `signature=` (--signature).")
 
 
 def _cut_program(
@@ -182,7 +184,7 @@ def _merge_variables(graph: Graph) -> Graph:
     return graph
 
 
-def _require_ranks(source: Source) -> None:
+def require_ranks(source: Source) -> None:
     graph = source.graph
     pairs = zip(source.input_names, graph.inputs, strict=True)
     if unknown := [name for name, node in pairs if graph.nodes[node].attrs["shape"].dims is None]:

@@ -5,7 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..errors import UsageError
 from ..graph.ir import Node, Shape
+
+
+class Ambiguous(UsageError):
+    """The model offers several graphs or functions, and the user must choose."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class Program:
     graph_def: Any
     format: str = "GraphDef"
     signatures: Mapping[str, Signature] = field(default_factory=dict)
+    tag_sets: tuple[str, ...] = ()
     # Nodes that stand in for those of the same name: captured values, and the paths of assets.
     replacements: Mapping[str, Node] = field(default_factory=dict)
     # The prefix of the files that hold the variables, and the SaverDef that says which is which.

@@ -1,0 +1,93 @@
+"""Inputs and outputs: read, written and made up."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import tvm_ffi
+
+from ..errors import LoadError, UsageError
+from ..runtime.feeds import Inputs
+from ..runtime.files import atomic_writer
+from ..runtime.interface import TensorSpec
+
+# The sizes that generated inputs have where the model leaves them open.
+BATCH, OTHER_SIZE = 1, 32
+
+
+def read_inputs(path: Path, specs: Sequence[TensorSpec]) -> dict[str, np.ndarray]:
+    """The arrays of an .npz file by name or as `arr_0` and so on, or the one array of an .npy file."""
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            arrays = {"arr_0": loaded}
+        else:
+            with loaded:
+                arrays = {name: np.asarray(loaded[name]) for name in loaded.files}
+    except OSError as error:
+        raise LoadError(f"Cannot read '{path}': {error.strerror or error}.") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "Object arrays" in str(error):
+            problem = "holds Python objects, which are never unpickled. Save strings with dtype 'S' or 'U'"
+        else:
+            problem = "is not a whole .npz or .npy file. Write one with numpy.savez(path, name=array)"
+        raise LoadError(f"'{path}' {problem}.") from None
+    names = [spec.name for spec in specs]
+    is_positional = list(arrays) == [f"arr_{i}" for i in range(len(arrays))] and not set(arrays) & set(names)
+    values = Inputs(specs).in_order(*((list(arrays.values()), {}) if is_positional else ((), arrays)))
+    return {spec.name: _as_fed(spec, value) for spec, value in zip(specs, values, strict=True)}
+
+
+def _as_fed(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+    """NumPy's files know neither of these dtypes."""
+    if spec.dtype == "string" and array.dtype.kind in "SU":
+        return (np.char.encode(array, "utf-8") if array.dtype.kind == "U" else array).astype(object)
+    if spec.dtype == "bfloat16" and array.dtype == "V2":
+        return array.view(spec.dtype)
+    return array.astype(spec.dtype) if spec.dtype == "bfloat16" and array.dtype == np.float32 else array
+
+
+def write_outputs(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    # numpy.savez takes names as keywords, and so mistakes an output called `file` for its own argument.
+    with atomic_writer(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, _storable(np.asarray(array)), allow_pickle=False)
+
+
+def _storable(array: np.ndarray) -> np.ndarray:
+    if array.dtype == object:
+        return np.array(array.tolist(), "S").reshape(array.shape)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def generate_inputs(specs: Sequence[TensorSpec], seed: int) -> dict[str, np.ndarray]:
+    random = np.random.default_rng(seed)
+    named: dict[str, int] = {}
+    inputs = {}
+    for spec in specs:
+        shape = []
+        for axis, dim in enumerate(spec.shape):
+            size = BATCH if axis == 0 else OTHER_SIZE
+            shape.append(
+                named.setdefault(dim, size) if isinstance(dim, str) else size if dim is None else dim
+            )
+        inputs[spec.name] = np.asarray(_generate(spec, shape, random)).astype(spec.dtype)
+    return inputs
+
+
+def _generate(spec: TensorSpec, shape: list[int], random: np.random.Generator) -> np.ndarray:
+    """Values that few models refuse: a scalar is often a rate or a count, and an integer an index."""
+    if spec.dtype == "string":
+        raise UsageError(f"Input '{spec.name}' is a string, which cannot be made up. Pass --data IN.npz.")
+    kind = np.dtype(spec.dtype).kind
+    if kind in "biu":
+        return random.integers(0 if shape else 1, 256 if spec.dtype == "uint8" else 2, shape)
+    real = random.uniform(-1 if shape else 0.5, 1, shape)
+    return real + 1j * random.uniform(-1, 1, shape) if kind == "c" else real
+
+
+def check_inputs(feeds: Mapping[str, np.ndarray], specs: Sequence[TensorSpec]) -> None:
+    Inputs(specs).checked(feeds.values(), tvm_ffi.device("cpu"))

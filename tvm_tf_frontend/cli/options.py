@@ -1,0 +1,152 @@
+"""The options that several commands share, and the ways in which shapes are spelt."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from typer import Option
+
+from ..errors import UsageError
+
+Dims = list[int | str | None]
+
+_MODEL = "Which part of the model"
+_BUILD = "How to compile"
+# One name, with or without dims: `x:0[-1,3]`. A backslash makes a comma or a bracket part of the name.
+_NAME = r"((?:\\.|[^,\\])+?)"
+_DIMS = r":?\s*\[([^][]*)\]"
+_SHAPE_ITEM = re.compile(rf"\s*((?:\\.|[^\\])+?){_DIMS}(?:\s*[,;]|\s+|$)")
+_INPUT_ITEM = re.compile(rf"\s*{_NAME}(?:{_DIMS})?\s*(?:,|$)")
+_PLAIN_ITEM = re.compile(rf"\s*{_NAME}()\s*(?:,|$)")
+
+
+def _model_option(*flags: str, metavar: str | None = None, help: str) -> Any:
+    return Option(*flags, metavar=metavar, help=help, rich_help_panel=_MODEL, show_default=False)
+
+
+def _build_option(*flags: str, metavar: str | None = None, help: str, **settings: Any) -> Any:
+    return Option(*flags, metavar=metavar, help=help, rich_help_panel=_BUILD, **settings)
+
+
+@dataclass
+class ModelOptions:
+    shape: Annotated[
+        list[str] | None,
+        _model_option(
+            "--shape",
+            "--input-shapes",
+            metavar="SHAPES",
+            help="Shapes of inputs, as in 'x:[1,?,3] y:[2,n]'. ? and -1 are unknown; equal names are equal.",
+        ),
+    ] = None
+    inputs: Annotated[
+        list[str] | None,
+        _model_option(metavar="NAMES", help="The tensors to feed, as in 'a,b:1' or 'x:0[-1,28,28,3]'."),
+    ] = None
+    outputs: Annotated[list[str] | None, _model_option(metavar="NAMES", help="The tensors to return.")] = None
+    signature: Annotated[str | None, _model_option(metavar="NAME", help="A SavedModel's signature.")] = None
+    tags: Annotated[
+        str | None, _model_option("--tags", metavar="TAGS", help="A SavedModel's tag set, as in 'serve,gpu'.")
+    ] = None
+    allow_lambda: Annotated[
+        bool, _model_option("--allow-lambda", help="Let a Keras file run its own Python code.")
+    ] = False
+    fallback: Annotated[
+        bool, _model_option("--fallback", help="Run the ops that cannot be compiled in TensorFlow.")
+    ] = False
+    host_ops: Annotated[
+        list[str] | None, _model_option(metavar="OPS", help="Op types to run in TensorFlow, as in 'Select'.")
+    ] = None
+
+    def for_loading(self) -> dict[str, Any]:
+        inputs = parse_inputs(self.inputs or ())
+        shapes = [*(item for item in inputs if item[1] is not None), *parse_shapes(self.shape or ())]
+        shape = dict(shapes)
+        for name, dims in shapes:
+            if shape[name] != dims:
+                raise UsageError(f"Two different shapes are given for '{name}'. Keep one.")
+        return {
+            "inputs": [name for name, _ in inputs] if self.inputs else None,
+            "outputs": parse_names(self.outputs) if self.outputs else None,
+            "shape": shape,
+            "signature": self.signature,
+            "tags": self.tags,
+            "allow_lambda": self.allow_lambda,
+        }
+
+    def for_converting(self) -> dict[str, Any]:
+        options = {"fallback": self.fallback, "host_ops": parse_names(self.host_ops or ())}
+        return {name: value for name, value in options.items() if value}
+
+
+Threads = Annotated[
+    int | None, Option(min=1, metavar="N", help="Threads to run on.", show_default="every usable core")
+]
+
+
+@dataclass
+class BuildOptions:
+    target: Annotated[
+        str,
+        _build_option(
+            "--target",
+            metavar="TARGET",
+            help="llvm (this CPU), x86-64-v2, x86-64-v3, x86-64-v4, aarch64, cuda, or a TVM target in JSON.",
+        ),
+    ] = "llvm"
+    arch: Annotated[
+        str | None, _build_option(metavar="NAME", help="An LLVM CPU name, or for CUDA one such as sm_90.")
+    ] = None
+    winograd: Annotated[
+        bool, _build_option(help="Allow the faster, slightly less accurate 3x3 convolution.")
+    ] = True
+    precision: Annotated[
+        str, _build_option(metavar="TYPE", help="For a GPU's matrix units: float32, tf32 or float16.")
+    ] = "float32"
+    fast_math: Annotated[bool, _build_option("--fast-math", help="Let a GPU approximate functions.")] = False
+
+
+def parse_shapes(texts: Iterable[str]) -> list[tuple[str, Dims | None]]:
+    return _items(texts, _SHAPE_ITEM, "shapes", "'x:[1,?,3] y:[]'")
+
+
+def parse_inputs(texts: Iterable[str]) -> list[tuple[str, Dims | None]]:
+    return _items(texts, _INPUT_ITEM, "inputs", "'a,b:1' or 'x:0[-1,28,28,3]'")
+
+
+def parse_names(texts: Iterable[str]) -> list[str]:
+    return [name for name, _ in _items(texts, _PLAIN_ITEM, "names", "'a,b:1'")]
+
+
+def _items(
+    texts: Iterable[str], item: re.Pattern[str], what: str, example: str
+) -> list[tuple[str, Dims | None]]:
+    items = []
+    for text in map(str.strip, texts):
+        position = 0
+        while position < len(text) or not text:
+            found = item.match(text, position)
+            if found is None:
+                raise UsageError(f"Cannot read the {what} in '{text}'. Write them as in {example}.")
+            name, dims = re.sub(r"\\(.)", r"\1", found[1]), found[2]
+            items.append((name, None if dims is None else _dims(name, dims)))
+            position = found.end()
+    return items
+
+
+def _dims(name: str, text: str) -> Dims:
+    dims: Dims = []
+    for word in map(str.strip, text.split(",") if text.strip() else ()):
+        if word in ("?", "-1", "None"):
+            dims.append(None)
+        elif word.isascii() and word.isdigit():
+            dims.append(int(word))
+        elif word.isidentifier():
+            dims.append(word)
+        else:
+            raise UsageError(
+                f"'{word}' in the shape of '{name}' is not a dim. Separate dims with commas; each is a "
+                "whole number, ? or -1 for an unknown size, or a name."
+            )
+    return dims

@@ -1,0 +1,36 @@
+"""Parts that the reports of several commands share. A report is plain data, which `--json` prints."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from .terminal import table, type_text
+
+if TYPE_CHECKING:
+    from ..runtime.interface import Interface
+
+Report = dict[str, Any]
+
+
+def tensor_report(name: str, dtype: str | None, shape: Iterable[Any] | None) -> Report:
+    return {"name": name, "dtype": dtype, "shape": None if shape is None else list(shape)}
+
+
+def arrays_report(arrays: dict[str, Any]) -> list[Report]:
+    return [
+        tensor_report(name, "string" if array.dtype == object else array.dtype.name, array.shape)
+        for name, array in arrays.items()
+    ]
+
+
+def interface_report(interface: "Interface") -> Report:
+    groups = {"inputs": interface.inputs, "outputs": interface.outputs, "state": interface.state}
+    return {
+        key: [tensor_report(spec.name, spec.dtype, spec.shape) for spec in specs]
+        for key, specs in groups.items()
+    }
+
+
+def show_tensors(report: Report) -> None:
+    for key in ("inputs", "outputs", "state"):
+        rows = ((item["name"], type_text(item["dtype"], item["shape"])) for item in report.get(key, ()))
+        table(key.capitalize(), rows)

@@ -1,0 +1,192 @@
+"""`tvm-tf verify`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..errors import Error, RunError, UsageError
+from ..graph.edit import dtype_of
+from ..graph.ir import Graph, Ref
+from ..runtime.model import Model, load
+from . import arrays, steps
+from .comparison import Tolerance, compare
+from .options import BuildOptions, ModelOptions
+from .reports import Report, arrays_report
+from .terminal import Announce, say, table, type_text
+
+if TYPE_CHECKING:
+    from ..tf.load import Source
+    from ..tf.reference import Runner
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A model on both sides, and inputs for it."""
+
+    source: "Source"
+    model: Model
+    tensorflow: "Runner"
+    feeds: dict[str, np.ndarray]
+    data: Path | None
+    compile: Callable[["Source"], Model]
+
+    def compare(self, tolerance: Tolerance) -> list[Report]:
+        try:
+            expected = self.tensorflow(list(self.feeds.values()))
+        except RunError as error:
+            hint = "" if self.data else "\nThe inputs were made up. Pass real ones with --data IN.npz."
+            raise RunError(f"{error}{hint}") from error
+        actual = self.model.run(self.feeds)
+        named = dict(zip(self.source.output_names, expected, strict=True))
+        return [
+            item | compare(named[item["name"]], actual[item["name"]], tolerance)
+            for item in arrays_report(named)
+        ]
+
+
+def set_up_trial(
+    path: Path,
+    options: ModelOptions,
+    build: BuildOptions,
+    announce: Announce,
+    *,
+    data: Path | None,
+    seed: int,
+    threads: int | None = None,
+    library: Path | None = None,
+) -> Trial:
+    def compile(source: "Source") -> Model:
+        return steps.build_module(steps.convert_source(source, options, announce), build, announce, threads)
+
+    steps.check_target(build)
+    saved = load(library, threads=threads) if library else None
+    program, source = steps.load_source(path, options, announce)
+    model = saved or compile(source)
+    _require_same_names(model, source)
+    feeds = arrays.read_inputs(data, model.inputs) if data else arrays.generate_inputs(model.inputs, seed)
+    # Our own checks name a wrong dtype or shape, where TensorFlow would convert the one silently.
+    arrays.check_inputs(feeds, model.inputs)
+    announce("Running TensorFlow")
+    from ..tf.reference import reference
+
+    return Trial(source, model, reference(program, source), feeds, data, compile)
+
+
+def _require_same_names(model: Model, source: "Source") -> None:
+    for kind, specs, names in (
+        ("inputs", model.inputs, source.input_names),
+        ("outputs", model.outputs, source.output_names),
+    ):
+        if (compiled := [spec.name for spec in specs]) != list(names):
+            raise UsageError(
+                f"The library's {kind} are {compiled}, and the model's {list(names)}. "
+                "Pass the options that the library was compiled with."
+            )
+
+
+def verify(trial: Trial, tolerance: Tolerance, announce: Announce) -> Report:
+    outputs = trial.compare(tolerance)
+    report = {
+        "match": not any(output["problem"] for output in outputs),
+        "data": trial.data and str(trial.data),
+        "inputs": arrays_report(trial.feeds),
+        "outputs": outputs,
+        "first_divergence": None,
+        "note": None,
+    }
+    if not report["match"]:
+        announce("Looking for the first node that diverges")
+        try:
+            report |= _first_divergence(trial, tolerance)
+        except Error as error:
+            report["note"] = f"The nodes could not be compared one by one: {error}"
+    return report
+
+
+def _first_divergence(trial: Trial, tolerance: Tolerance) -> Report:
+    """Compile the model again with every tensor as an output, and compare them in execution order."""
+    from ..tf.reference import prepared_reference
+
+    graph = trial.source.graph
+    probes = _probes(graph)
+    probed = replace(graph, outputs=tuple(probes))
+    names = tuple(map(str, range(len(probes))))
+    actual = trial.compile(replace(trial.source, graph=probed, output_names=names)).run(trial.feeds)
+    expected = prepared_reference(probed)(list(trial.feeds.values()))
+    for ref, wanted, found in zip(probes, expected, actual.values(), strict=True):
+        difference = compare(wanted, found, tolerance)
+        if difference["problem"]:
+            node = graph.nodes[ref.node]
+            return {
+                "first_divergence": {"tensor": str(ref), "node": node.name, "op": node.op} | difference,
+                "note": _advice(graph, ref),
+            }
+    return {
+        "note": "No node diverges when each is compiled as an output, so the difference comes from fusing "
+        "them, from loading the model, or from a library that was compiled from another model."
+    }
+
+
+def _probes(graph: Graph) -> list[Ref]:
+    """The tensors that are computed and used, in execution order."""
+    used = {*graph.outputs, *(ref for node in graph.nodes.values() for ref in node.inputs)}
+    # A TensorArray's `flow` is a float that only orders its ops.
+    flows = {
+        node.inputs[-1] for node in graph.nodes.values() if node.op.startswith("TensorArray") and node.inputs
+    }
+    probes = []
+    for node in reversed(list(graph.nodes.values())):
+        for port in reversed(range(len(node.dtypes or ()))):
+            ref = Ref(node.name, port)
+            if ref in flows and node.op in ("Identity", "While"):
+                flows.add(node.inputs[port])
+            is_given = node.op in ("Const", "Placeholder") or node.op.startswith("Variable")
+            is_value = dtype_of(graph.nodes, ref) not in ("resource", "variant") and ref not in flows
+            if ref in graph.outputs or (ref in used and is_value and not is_given):
+                probes.append(ref)
+    return probes[::-1]
+
+
+def _advice(graph: Graph, ref: Ref) -> str:
+    node = graph.nodes[ref.node]
+    inner = [node, *(inner for subgraph in node.subgraphs() for inner in subgraph.walk())]
+    if any(n.stateful and ("Random" in n.op or n.op in ("Multinomial", "TruncatedNormal")) for n in inner):
+        return "It draws random numbers, so no two runs agree. Verify what follows by naming it in --inputs."
+    if len(inner) > 1:
+        return "The difference arises inside it. --host-ops runs the op types that you suspect in TensorFlow."
+    return f"To confirm it, run that op in TensorFlow with --host-ops {node.op}."
+
+
+def show_errors(outputs: Sequence[Report]) -> None:
+    rows = (
+        (
+            output["name"],
+            type_text(output["dtype"], output["shape"]),
+            *(
+                "" if output[key] is None else f"{output[key]:.2g}"
+                for key in ("max_abs_error", "max_rel_error")
+            ),
+            output["problem"] or "ok",
+        )
+        for output in outputs
+    )
+    table("Outputs", rows, ("name", "type", "max error", "relative", ""))
+
+
+def show_inputs(report: Report) -> None:
+    rows = ((item["name"], type_text(item["dtype"], item["shape"])) for item in report["inputs"])
+    table(f"Inputs, from {report['data']}" if report["data"] else "Inputs, made up", rows)
+
+
+def show(report: Report) -> None:
+    show_inputs(report)
+    show_errors(report["outputs"])
+    say()
+    say(*(("It matches TensorFlow.", "green") if report["match"] else ("It differs from TensorFlow.", "red")))
+    if first := report["first_divergence"]:
+        say(f"The first node to diverge is '{first['node']}' ({first['op']}): {first['problem']}.")
+    if report["note"]:
+        say(report["note"])
