@@ -47,6 +47,11 @@ class Kernel:
         self.updated = tensor
         return self.output(tensor.shape, tensor.dtype)
 
+    def take(self, *tensors: Tensor) -> None:
+        """Make these distinct tensors the first parameters, as a description may promise."""
+        for tensor in tensors:
+            self.inputs[tensor] = self._buffer(tensor.shape, tensor.dtype, "x")
+
     def dim(self, value: Dim) -> tirx.Expr:
         def lookup(sym: Sym) -> tirx.Var | None:
             return self._var(sym) if isinstance(sym.factor, Symbol) else self._vars.get(sym)
