@@ -51,7 +51,9 @@ def command(name: str) -> Callable[[Callable[..., None]], None]:
 
     def register(function: Callable[..., None]) -> None:
         own = inspect.signature(function).parameters
-        groups = {key: p.annotation for key, p in own.items() if dataclasses.is_dataclass(p.annotation)}
+        groups: dict[str, Any] = {
+            key: p.annotation for key, p in own.items() if dataclasses.is_dataclass(p.annotation)
+        }
         shared = {key: inspect.signature(group).parameters for key, group in groups.items()}
 
         @functools.wraps(function)

@@ -139,8 +139,8 @@ def show(report: Report) -> None:
         rows = [
             (kind.removesuffix("s"), name) for kind in ("invariants", "hoisted") for name in loop[kind] or ()
         ]
-        unknown = loop["invariants"] is None
-        table(f"Loop {loop['name']}", rows or [("not converted" if unknown else "no invariants",)])
+        nothing = "not converted" if loop["invariants"] is None else "no invariants"
+        table(f"Loop {loop['name']}", rows or [(nothing, "")])
     unsupported = report.get("unsupported", {})
     table("Unsupported", ((op, len(n), n[0]) for op, n in unsupported.items()), ("op", "nodes", "such as"))
     _show_verdict(report)

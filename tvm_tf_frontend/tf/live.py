@@ -10,13 +10,13 @@ from tensorflow.python.eager import context
 from tensorflow.python.util import nest
 
 from ..errors import UnsupportedError, UsageError
-from ..graph.ir import DType, Node, Shape
+from ..graph.ir import DType, Node
 from .boundary import parse_shape, suggest
 from .decode import parse_ref
 from .meta_graph import read_meta_graph
 from .ops import attr_defaults
 from .program import Program, Signature
-from .values import as_array, decode_dtype, error_text
+from .values import as_array, decode_shape, error_text
 
 _TABLE_DTYPES = (tf.int64, tf.string, tf.int32, tf.float32, tf.float64, tf.bool)
 
@@ -71,7 +71,9 @@ def read_function(
             for inner, outer in zip(captures, captured, strict=True)
         ]
     replacements = {node.name: node for node in nodes}
-    return Program(graph_def, format, {name: signature}, replacements, init_ops=(), function=function)
+    return Program(
+        graph_def, format, {name: signature}, replacements=replacements, init_ops=(), function=function
+    )
 
 
 def tensor_spec(name: str, dims: Any, dtype: Any) -> Any:
@@ -175,17 +177,19 @@ def _captured(name: str, value: Any, variable: Any) -> Node:
 
 
 def _variable(handle: Any, variable: Any) -> tuple[str, dict[str, Any]] | None:
-    described = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
-    if variable is None and len(described) != 1:
+    """The function may not list a variable that it captures, and then only the handle describes it."""
+    described = list(getattr(getattr(handle, "_handle_data", None), "shape_and_type", ()))
+    if variable is not None:
+        dtype, shape = variable.dtype, variable.shape.as_proto()
+    elif len(described) == 1:
+        dtype, shape = tf.as_dtype(described[0].dtype), described[0].shape
+    else:
         return None
-    dtype = variable.dtype.name if variable is not None else decode_dtype(described[0].dtype)
     try:
-        value = as_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.as_dtype(str(dtype))))
+        value = as_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
     except tf.errors.OpError:
         return None
-    declared = value.shape if variable is None else variable.shape
-    dims = None if variable is not None and declared.rank is None else tuple(declared)
-    return "VarHandleOp", {"dtype": DType(dtype), "shape": Shape(dims), "_value": value}
+    return "VarHandleOp", {"dtype": DType(dtype.name), "shape": decode_shape(shape), "_value": value}
 
 
 def _table(handle: Any) -> tuple[str, dict[str, Any]] | None:
@@ -200,7 +204,7 @@ def _table(handle: Any) -> tuple[str, dict[str, Any]] | None:
             )
         except tf.errors.OpError:
             continue
-        attrs = {"key_dtype": DType(key_dtype.name), "value_dtype": DType(value_dtype.name)}
+        attrs: dict[str, Any] = {"key_dtype": DType(key_dtype.name), "value_dtype": DType(value_dtype.name)}
         attrs |= {"_keys": as_array(keys), "_values": as_array(values)}
         try:
             tf.raw_ops.LookupTableInsertV2(**empty, values=tf.zeros([0], value_dtype))
