@@ -4,7 +4,7 @@ TensorFlow takes seconds to import, and `build` has no need of it, so the functi
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 
@@ -15,7 +15,7 @@ from .runtime import threads as thread_pool
 from .runtime.model import Model
 
 Shapes = Mapping[str, Sequence[int | str | None]]
-TargetLike = str | Mapping[str, Any] | tvm.target.Target
+TargetLike: TypeAlias = str | Mapping[str, Any] | tvm.target.Target
 
 
 def from_tensorflow(
@@ -27,8 +27,10 @@ def from_tensorflow(
     *,
     inputs: Sequence[str] | None = None,
     signature: str | None = None,
-    tags: Iterable[str] | str | None = None,
+    tags: Sequence[str] | str | None = None,
     keep_params_in_input: bool = False,
+    fallback: bool = False,
+    host_ops: Iterable[str] = (),
     rules: Mapping[str, Any] | None = None,
     allow_lambda: bool = False,
 ) -> tuple[tvm.IRModule, dict[str, Any]]:
@@ -39,6 +41,8 @@ def from_tensorflow(
     inputs, outputs: tensor names, in order. The graph is cut at both.
     signature, tags: which part of a SavedModel to take.
     keep_params_in_input: make the weights parameters of `main` rather than constants.
+    fallback: run in TensorFlow whatever cannot be compiled. The model then needs TensorFlow.
+    host_ops: op types to run in TensorFlow in any case.
     rules: op name -> a rule of your own.
     allow_lambda: let a Keras file run the Python code of its Lambda layers.
     layout, convert_config: taken for the sake of code written for Relay. They change nothing.
@@ -59,7 +63,9 @@ def from_tensorflow(
         tags=tags,
         allow_lambda=allow_lambda,
     )
-    conversion = convert(source, keep_params_in_input=keep_params_in_input, rules=rules)
+    conversion = convert(
+        source, keep_params_in_input=keep_params_in_input, rules=rules, fallback=fallback, host_ops=host_ops
+    )
     return conversion.module, conversion.params
 
 

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tvm_ffi
@@ -12,7 +12,7 @@ from . import tensors
 from .interface import TensorSpec
 
 # An array, or a tensor on a GPU.
-Value = np.ndarray | tvm_ffi.Tensor
+Value: TypeAlias = np.ndarray | tvm_ffi.Tensor
 
 _MAIN_MEMORY = (tvm_ffi.DLDeviceType.kDLCPU, tvm_ffi.DLDeviceType.kDLCUDAHost)
 # The kinds of Python number that each kind of dtype takes. As in TensorFlow, a float is no integer.

@@ -10,6 +10,7 @@ import tvm_ffi
 from ..errors import CHECK_CLOSE, CHECK_OPEN, Error, RunError
 from . import native, tensors, threads
 from .feeds import Inputs, Value
+from .host import Host
 from .interface import TensorSpec
 from .library import LARGE, Library
 
@@ -33,6 +34,7 @@ class Program:
         self.weight_spans = [_span(weight) for weight in self.weights]
         self._weights_module = native.weights_module(self.weights)
         self._executable = library.executable
+        self.host = Host(self.interface.host, self.device) if self.interface.host else None
 
     def new_vm(self) -> tvm_ffi.Module:
         vm = self._executable["vm_load_executable"]()
@@ -66,7 +68,7 @@ class _Stage:
             self.array[...] = value
         elif size:
             if isinstance(value, np.ndarray):
-                value = tensors.as_tensor(np.require(value, self.dtype, "CW"))
+                value = tensors.as_tensor(np.require(value, self.dtype, ["C", "W"]))
             tensors.copy(value, tensor)
         return tensor
 
@@ -76,7 +78,7 @@ class Session:
         self._program = program
         self._threads = program.threads
         self.vm = program.new_vm()
-        self._main = self.vm["main"]
+        self._main = program.host.serving(self.vm["main"]) if program.host else self.vm["main"]
         self._stages = [_Stage(spec, program.device) for spec in program.interface.inputs]
         self._arguments: list[Any] = []
         self._results_stay_on_gpu = False
@@ -93,7 +95,7 @@ class Session:
         """The outputs and the new state. Small models spend most of their time here, so it is kept flat."""
         for stage, value in zip(self._stages, values):  # noqa: B905 - the keyword costs 0.2 µs
             # An array like the last one has passed every check already.
-            if type(value) is np.ndarray and value.shape == stage.shape and value.dtype is stage.dtype:
+            if type(value) is np.ndarray and value.shape == stage.shape and value.dtype == stage.dtype:
                 stage.array[...] = value
             else:
                 self._restage(values)

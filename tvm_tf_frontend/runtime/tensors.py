@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
 import numpy as np
@@ -73,11 +74,11 @@ def as_array(tensor: tvm_ffi.Tensor, dtype: str | None = None) -> np.ndarray:
     return memory.view(dtype or str(tensor.dtype)).reshape(shape)
 
 
-def from_numpy(array: np.ndarray, device: tvm_ffi.Device = native.CPU) -> tvm_ffi.Tensor | Strings:
+def from_numpy(array: np.ndarray, device: tvm_ffi.Device = native.CPU) -> Any:
     """A copy of any array, as the VM takes it."""
     if array.dtype == object:
         return Strings(array)
-    return copied(as_tensor(np.require(array, requirements="CW")), device)
+    return copied(as_tensor(np.require(array, requirements=["C", "W"])), device)
 
 
 def to_numpy(value: tvm_ffi.Tensor | Strings, dtype: str | None = None) -> np.ndarray:
