@@ -1,6 +1,6 @@
 import pytest
 
-from tvm_tf_frontend.cli.options import ModelOptions
+from tvm_tf_frontend.cli.options import ModelOptions, parse_inputs, spell_names
 from tvm_tf_frontend.errors import UsageError
 
 
@@ -25,6 +25,11 @@ def test_inputs_and_outputs():
     assert loading["inputs"] == ["x:0", "y:1", "z", "a,b[1]"]
     assert loading["shape"] == {"x:0": [None, 28, 28, 3], "z": []}
     assert loading["outputs"] == ["p", "q:1", "r[2]"]
+
+
+def test_a_name_can_be_spelt_whatever_it_holds():
+    names = ["a,b", "c[1]", "d\\"]
+    assert parse_inputs([spell_names(names)]) == [(name, None) for name in names]
 
 
 @pytest.mark.parametrize(

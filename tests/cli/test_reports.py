@@ -40,7 +40,7 @@ def test_inspect_says_what_is_unsupported_and_where_to_cut(tvm_tf, write_graph):
     node(proto, "product").op = "Homemade"
     path = write_graph(proto)
     report = tvm_tf("inspect", path, "--json").json
-    assert (report["unsupported"], report["cut"]) == ({"Homemade": ["product"]}, ["product"])
+    assert (report["unsupported"], report["cut"]) == ({"Homemade": ["product"]}, {"inputs": ["product"]})
     assert "--inputs product" in tvm_tf("inspect", path).out
     assert tvm_tf("inspect", path, "--inputs", "product[?,2]", "--json").json["problem"] is None
 
@@ -147,6 +147,22 @@ def test_bench_against_onnx(tvm_tf, tmp_path):
 def test_bench_against_onnx_names_the_missing_packages(tvm_tf, files, monkeypatch):
     monkeypatch.setitem(sys.modules, "tf2onnx", None)
     assert "pip install tf2onnx" in tvm_tf("bench", files / "dense.pb", "--against", "onnx").err
+
+
+def test_strings_through_fallback(tvm_tf, write_graph):
+    def build():
+        words = v1.placeholder(tf.string, [None], "words")
+        tf.strings.upper(words, name="loud")
+        tf.negative(tf.strings.length(words), name="minus")
+
+    path = write_graph(build)
+    np.savez("in.npz", words=np.array(["é", "abc"]))
+    assert "--data" in tvm_tf("verify", path, "--fallback").err
+    assert "StringUpper" in tvm_tf("compile", path, "--fallback", "-o", "m.so").out
+    assert tvm_tf("verify", path, "--library", "m.so", "--data", "in.npz").code == 0
+    assert tvm_tf("run", "m.so", "-i", "in.npz", "-o", "out.npz").code == 0
+    results = np.load("out.npz")
+    assert (results["loud"].tolist(), results["minus"].tolist()) == (["é".encode(), b"ABC"], [-2, -3])
 
 
 def test_ops(tvm_tf):

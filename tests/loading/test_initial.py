@@ -139,6 +139,15 @@ def test_a_table_filled_through_nested_calls_on_the_way_to_the_output():
     assert "LookupTableImportV2" not in ops(source)
 
 
+def test_private_tables_of_one_name_in_two_functions_are_two():
+    def find(value):
+        handle = tf.raw_ops.HashTableV2(key_dtype=tf.int64, value_dtype=tf.int64)
+        tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=np.int64([1]), values=np.int64([value]))
+        return tf.raw_ops.LookupTableFindV2(table_handle=handle, keys=np.int64(1), default_value=np.int64(0))
+
+    check(graph_def(lambda: tf.stack([tf.function(find)(5), tf.function(find)(6)])), [], [5, 6])
+
+
 def test_a_key_with_two_values_is_refused():
     proto = graph_def(lambda: table([1, 1], [2, 3]).lookup(v1.placeholder(tf.int64, [])))
     with pytest.raises(GraphError, match="different value for same key"):

@@ -1,16 +1,16 @@
 """`tvm-tf inspect`."""
 
+import shlex
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import GraphError, UnsupportedError, UsageError
 from ..graph.edit import dtype_of
-from ..graph.ir import Graph
 from ..runtime.interface import ATTRIBUTE, Interface
 from ..runtime.library import Library, is_library
 from . import steps
-from .options import ModelOptions
+from .options import ModelOptions, spell_names
 from .reports import Report, interface_report, show_tensors, tensor_report
 from .terminal import Announce, say, size_text, table
 
@@ -94,7 +94,7 @@ def _conversion(source: "Source", options: ModelOptions) -> Report:
         require_ranks(source)
         conversion = convert(source, **options.for_converting())
     except (UsageError, UnsupportedError, GraphError) as error:
-        return _unsupported(source.graph) | {"problem": str(error)}
+        return _unsupported(source) | {"problem": str(error)}
     return {
         **interface_report(Interface.from_json(conversion.module.attrs[ATTRIBUTE])),
         "loops": [
@@ -107,14 +107,16 @@ def _conversion(source: "Source", options: ModelOptions) -> Report:
     }
 
 
-def _unsupported(graph: Graph) -> Report:
+def _unsupported(source: "Source") -> Report:
+    from ..convert.host import suggest_cut
     from ..convert.unsupported import unsupported_nodes
     from ..rules import supported_ops
 
     by_op = defaultdict(list)
-    for node in unsupported_nodes(graph, supported_ops()):
+    nodes = list(unsupported_nodes(source.graph, supported_ops()))
+    for node in nodes:
         by_op[node.op].append(node.name)
-    return {"unsupported": dict(sorted(by_op.items())), "cut": None}
+    return {"unsupported": dict(sorted(by_op.items())), "cut": suggest_cut(source, nodes) or None}
 
 
 def show(report: Report) -> None:
@@ -170,3 +172,6 @@ def _show_verdict(report: Report) -> None:
     else:
         for line in report["problem"].split("\n"):
             say(line, "yellow")
+        if cut := report.get("cut"):
+            flags = (f"--{option} {shlex.quote(spell_names(names))}" for option, names in cut.items())
+            say(f"On the command line: {' '.join(flags)}")

@@ -119,6 +119,11 @@ def parse_names(texts: Iterable[str]) -> list[str]:
     return [name for name, _ in _items(texts, _PLAIN_ITEM, "names", "'a,b:1'")]
 
 
+def spell_names(names: Iterable[str]) -> str:
+    """The inverse of `parse_names`."""
+    return ",".join(re.sub(r"[][,\\]", r"\\\g<0>", name) for name in names)
+
+
 def _items(
     texts: Iterable[str], item: re.Pattern[str], what: str, example: str
 ) -> list[tuple[str, Dims | None]]:

@@ -24,13 +24,18 @@ def arrays_report(arrays: dict[str, Any]) -> list[Report]:
 
 def interface_report(interface: "Interface") -> Report:
     groups = {"inputs": interface.inputs, "outputs": interface.outputs, "state": interface.state}
-    return {
+    report: Report = {
         key: [tensor_report(spec.name, spec.dtype, spec.shape) for spec in specs]
         for key, specs in groups.items()
     }
+    if interface.host:
+        report["clusters"] = [cluster["nodes"] for cluster in interface.host["clusters"]]
+    return report
 
 
 def show_tensors(report: Report) -> None:
     for key in ("inputs", "outputs", "state"):
         rows = ((item["name"], type_text(item["dtype"], item["shape"])) for item in report.get(key, ()))
         table(key.capitalize(), rows)
+    for number, nodes in enumerate(report.get("clusters", ()), 1):
+        table(f"Cluster {number}, in TensorFlow", ((n["name"], n["op"], n["reason"]) for n in nodes))

@@ -10,14 +10,16 @@ from ..errors import UsageError
 from ..runtime.model import load
 from . import arrays, steps
 from .reports import Report, arrays_report, show_tensors
-from .terminal import say, type_text
+from .terminal import say, type_text, working
 
 
 def run(library: Path, data: Path | None, output: Path | None, threads: int | None, as_json: bool) -> Report:
     """Without a file to write them to, the outputs' values are in the report."""
     if output:
         steps.check_destination(output, library, data)
-    model = load(library, threads=threads)
+    with working() as announce:
+        announce(f"Loading {library}")
+        model = load(library, threads=threads)
     if model.inputs and not data:
         listed = ", ".join(f"'{spec.name}' {type_text(spec.dtype, spec.shape)}" for spec in model.inputs)
         raise UsageError(f"The model takes {listed}. Save them with numpy.savez, and pass --inputs IN.npz.")

@@ -54,13 +54,14 @@ _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 # An attribute by which a variable that no saver restores names its value in the checkpoint.
 CHECKPOINT_KEY = "_checkpoint_key"
 
-ResourceKey = tuple[bool, str, str]
+ResourceKey = tuple[bool, str, str, str]
 
 
-def resource_key(node: Node) -> ResourceKey:
-    """Equal for the nodes that stand for one variable or one table."""
-    shared = node.attrs.get("shared_name", "")
-    return node.op in VARIABLES, node.attrs.get("container", ""), shared.replace(_ANONYMOUS, "") or node.name
+def resource_key(node: Node, function: str = "") -> ResourceKey:
+    """Equal for the nodes that stand for one variable or one table. `function` is where the node is."""
+    shared = node.attrs.get("shared_name", "").replace(_ANONYMOUS, "")
+    owner = "" if shared or node.attrs.get("use_node_name_sharing") else function
+    return node.op in VARIABLES, node.attrs.get("container", ""), owner, shared or node.name
 
 
 def variable_initialisers(protos: Mapping[str, Any]) -> list[str]:
@@ -102,13 +103,26 @@ class _Tensor(NamedTuple):
             raise GraphError(f"An initialiser reads '{self.ref.node}', which is not in the graph.")
         return self.scope.nodes[self.ref.node]
 
+    @property
+    def resource(self) -> "_Resource":
+        return _Resource(self.node, self.scope.function)
+
     def operand(self, index: int) -> "_Tensor":
         return _Tensor(self.scope, self.node.inputs[index])
 
 
+class _Resource(NamedTuple):
+    node: Node
+    function: str
+
+    @property
+    def key(self) -> ResourceKey:
+        return resource_key(self.node, self.function)
+
+
 class _Write(NamedTuple):
     time: int
-    target: Node
+    target: _Resource
     # The node that writes, as its first output.
     at: _Tensor
     # Whether the source says that it runs, rather than we having found it.
@@ -127,13 +141,13 @@ class InitialValues:
         if not function and node.name in self._program.replacements:
             return self._program.replacements[node.name]
         if node.op in VARIABLES:
-            value = self._variable(node, len(self._writes))
+            value = self._variable(_Resource(node, function), len(self._writes))
             return node if value is None else replace(node, attrs={**node.attrs, "_value": value})
         if node.op in STATIC_TABLES or _MUTABLE_TABLE.fullmatch(node.op):
-            return replace(node, attrs={**node.attrs, **self._table(node)})
+            return replace(node, attrs={**node.attrs, **self._table(_Resource(node, function))})
         if node.op in TABLE_INITIALISERS:
             own = [w for w in self._writes if (w.at.scope.function, w.at.ref.node) == (function, node.name)]
-            if own and all(w.target.op in STATIC_TABLES and self._table(w.target) for w in own):
+            if own and all(w.target.node.op in STATIC_TABLES and self._table(w.target) for w in own):
                 return no_op(node.name, node.controls)
         return node
 
@@ -153,25 +167,26 @@ class InitialValues:
             found += [(at, False) for at in _effects(top, [name]) if _fills_static_table(at)]
         for root in [*restores, *(program.init_ops or ())]:
             found += [(at, True) for at in _effects(top, _in_order(nodes, parse_ref(root).node))]
-        targets = ((_origin(at.operand(0)).node, at, certain) for at, certain in found if at.node.inputs)
+        targets = ((_origin(at.operand(0)).resource, at, certain) for at, certain in found if at.node.inputs)
         return [_Write(time, *write) for time, write in enumerate(targets)]
 
     @functools.cached_property
     def _histories(self) -> dict[ResourceKey, list[_Write]]:
         histories: dict[ResourceKey, list[_Write]] = {}
         for write in self._writes:
-            histories.setdefault(resource_key(write.target), []).append(write)
+            histories.setdefault(write.target.key, []).append(write)
         return histories
 
-    def _variable(self, node: Node, time: int) -> np.ndarray | None:
+    def _variable(self, variable: _Resource, time: int) -> np.ndarray | None:
         """The variable's value after the writes before `time`."""
-        history = [write for write in self._histories.get(resource_key(node), ()) if write.time < time]
-        key = resource_key(node), len(history)
+        history = [write for write in self._histories.get(variable.key, ()) if write.time < time]
+        key = variable.key, len(history)
         if key not in self._variables:
-            self._variables[key] = self._replay(node, history)
+            self._variables[key] = self._replay(variable, history)
         return self._variables[key]
 
-    def _replay(self, node: Node, history: list[_Write]) -> np.ndarray | None:
+    def _replay(self, variable: _Resource, history: list[_Write]) -> np.ndarray | None:
+        node = variable.node
         if self._checkpoint and CHECKPOINT_KEY in node.attrs:
             return self._checkpoint.read(node.attrs[CHECKPOINT_KEY])
         if not any(write.certain for write in history):
@@ -183,18 +198,18 @@ class InitialValues:
         op = last.at.node.op
         value = self._evaluate(last.at.operand(1), last) if op in _ASSIGNS or op in _UPDATES else None
         if op in _UPDATES and value is not None:
-            before = self._variable(node, last.time)
+            before = self._variable(variable, last.time)
             value = None if before is None else np.asarray(_UPDATES[op](before, value))
         if value is None:
             raise _not_constant("Variable", node, last)
         return value
 
-    def _table(self, node: Node) -> dict[str, np.ndarray]:
+    def _table(self, table: _Resource) -> dict[str, np.ndarray]:
         """The attributes that hold the table's entries; none if nothing constant fills it."""
-        key = resource_key(node)
+        key = table.key
         if key not in self._tables:
             history = self._histories.get(key)
-            self._tables[key] = self._entries(node, history[-1]) if history else {}
+            self._tables[key] = self._entries(table.node, history[-1]) if history else {}
         return self._tables[key]
 
     def _entries(self, table: Node, write: _Write) -> dict[str, np.ndarray]:
@@ -252,7 +267,7 @@ class InitialValues:
     def _compute(self, tensor: _Tensor, operands: list[np.ndarray], write: _Write) -> np.ndarray | None:
         node, port = tensor.node, tensor.ref.port
         if node.op in VARIABLES:
-            return self._variable(node, write.time)
+            return self._variable(tensor.resource, write.time)
         if node.op in _RESTORES:
             if not (write.certain and self._checkpoint):
                 return None

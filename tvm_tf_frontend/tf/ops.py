@@ -22,6 +22,7 @@ FOLD_GROWTH = 4
 _NEVER_FOLDED = re.compile(
     r"^(_|Debug|Xla|Placeholder|Save|Restore|Collective|Nccl|Abort$|ImmutableConst$|Fact$)"
     r"|File|PyFunc|Proto|Remap|Checkpoint|TPU|Session|Dataset|Rpc"
+    r"|RFFT"  # aborts the process on a length of 0
 )
 
 # Common ops whose result is never larger than their inputs together, or than those broadcast. They
