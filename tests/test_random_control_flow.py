@@ -1,6 +1,7 @@
 """Random nestings of loops and branches, in both dialects, renamed and shuffled, against TensorFlow."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -51,7 +52,7 @@ class Program:
 
     def arms(self, rng, pool, depth, ways):
         count = rng.randint(1, 2)
-        return [lambda seed=rng.random(): self.block(seed, pool, depth, count) for _ in range(ways)]
+        return [partial(self.block, rng.random(), pool, depth, count) for _ in range(ways)]
 
     def branch(self, rng, pool, depth):
         predicate = self.flag if rng.random() < 0.4 else tf.reduce_sum(rng.choice(pool)) > 0.0731
@@ -71,7 +72,10 @@ class Program:
         bound = self.trips if rng.random() < 0.6 else rng.randint(0, 2)
 
         def body(trip, *carried):
-            return trip + 1, *self.block(seed, [*pool, *carried], depth, len(start))
+            results = self.block(seed, [*pool, *carried], depth, len(start))
+            # A TF1 loop never ends if one of its results depends on nothing that it carries.
+            with tf.control_dependencies([trip.op] if trip.op.inputs else []):
+                return trip + 1, *map(tf.identity, results)
 
         limit = rng.choice([None, None, 2])
         return tf.while_loop(lambda trip, *_: trip < bound, body, (0, *start), maximum_iterations=limit)[1:]
@@ -99,7 +103,7 @@ def random_graph(seed):
     graph_def, outputs = build(function, versions[0])
     wanted = answers(graph_def, outputs, RUNS, initialise=True)
     assert None not in wanted
-    return scramble(graph_def, [*INPUTS, *outputs], seed), outputs, wanted
+    return scramble(graph_def, [*INPUTS, *outputs, "init"], seed), outputs, wanted
 
 
 def seeds(quick, total):

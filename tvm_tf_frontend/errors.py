@@ -1,8 +1,13 @@
 """Every error that a user can cause."""
 
+from typing import Any
+
 
 class Error(Exception):
     """The base of all errors raised by this package."""
+
+    # The graph's node at fault, if the error arose in converting one.
+    node: Any = None
 
 
 class LoadError(Error):

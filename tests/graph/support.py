@@ -30,7 +30,8 @@ def build(function, version=1):
     with tf.Graph().as_default() as graph, dialect(version):
         results = tf.nest.flatten(function())
         names = [tf.identity(result, f"out{index}").op.name for index, result in enumerate(results)]
-        v1.group(v1.global_variables_initializer(), v1.tables_initializer(), name="init")
+        starts = [*(variable.initializer for variable in v1.global_variables()), v1.tables_initializer()]
+        v1.group(starts, name="init")
     return graph.as_graph_def(), names
 
 
@@ -51,6 +52,7 @@ def nodes_with(graph, op):
 def session(graph_def, initialise=False):
     """Yields a function from feeds and output names to values. Grappler is off: it is slow to start."""
     config = v1.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1)
+    config.operation_timeout_in_ms = 20_000
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
     with tf.Graph().as_default() as graph:

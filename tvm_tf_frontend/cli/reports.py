@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 Report = dict[str, Any]
 
+_MOST_ROWS = 40
+
 
 def tensor_report(name: str, dtype: str | None, shape: Iterable[Any] | None) -> Report:
     return {"name": name, "dtype": dtype, "shape": None if shape is None else list(shape)}
@@ -36,6 +38,6 @@ def interface_report(interface: "Interface") -> Report:
 def show_tensors(report: Report) -> None:
     for key in ("inputs", "outputs", "state"):
         rows = ((item["name"], type_text(item["dtype"], item["shape"])) for item in report.get(key, ()))
-        table(key.capitalize(), rows)
+        table(key.capitalize(), rows, most=_MOST_ROWS)
     for number, nodes in enumerate(report.get("clusters", ()), 1):
         table(f"Cluster {number}, in TensorFlow", ((n["name"], n["op"], n["reason"]) for n in nodes))

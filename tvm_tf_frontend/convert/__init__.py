@@ -1,5 +1,6 @@
 """From a prepared graph to a Relax module."""
 
-from .module import Conversion, convert
+from .host import convert
+from .module import Conversion
 
 __all__ = ["Conversion", "convert"]

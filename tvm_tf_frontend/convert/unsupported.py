@@ -36,6 +36,8 @@ def unsupported_error(graph: Graph, ops: Collection[str], first: Node) -> Unsupp
         f"  {op}: {len(names)} node{'s' * (len(names) > 1)}, such as '{names[0]}'"
         for op, names in sorted(by_op.items())
     ]
-    return UnsupportedError(
+    error = UnsupportedError(
         "\n".join(["the graph has ops that cannot be compiled:", *lines, "Give them `rules=` of your own."])
     )
+    error.node = first
+    return error

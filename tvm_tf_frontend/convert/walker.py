@@ -67,7 +67,9 @@ class Walker:
             except (MayRaise, NoRule):
                 raise
             except Exception as error:
-                raise self._locate(error) from error.__cause__ if isinstance(error, Error) else error
+                located = self._locate(error)
+                located.node = located.node or node
+                raise located from error.__cause__ if isinstance(error, Error) else error
 
     def _locate(self, error: Exception) -> Error:
         if not isinstance(error, Error):

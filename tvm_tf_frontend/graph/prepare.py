@@ -7,6 +7,7 @@ from .edit import by_name, map_subgraphs
 from .effects import drop_idle, pin_effects
 from .frames import lift_loops
 from .functional import SPELLINGS, bypass_unchanged, from_tf2, label_arguments
+from .gradients import keep_summed_axes
 from .inline import CALLS, inline_calls
 from .ir import Graph
 from .limits import check_limits
@@ -53,4 +54,4 @@ def _finish(graph: Graph) -> Graph:
 
 def _tidy(graph: Graph) -> Graph:
     """Prepare a graph that has no TF1 control flow left."""
-    return prune(drop_idle(pin_effects(bypass_unchanged(inline_calls(graph)))))
+    return keep_summed_axes(prune(drop_idle(pin_effects(bypass_unchanged(inline_calls(graph))))))

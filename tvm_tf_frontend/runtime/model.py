@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from ..errors import LoadError, RunError, UsageError
-from . import native, tensors
+from . import host, native, tensors
 from . import threads as thread_pool
 from .feeds import Inputs, describe
 from .interface import TensorSpec
 from .library import Library, Manifest
 from .profile import Profile, profile
 from .session import Program, Session
+
+# All models share it: while one captures a CUDA graph, CUDA refuses the allocations and copies of others.
+_GPU_TURN = threading.RLock()
 
 
 class Model:
@@ -32,8 +35,10 @@ class Model:
         self._state: Sequence[Any] | None = None if interface.state else ()
         # State makes calls depend on each other, and a GPU has one stream and little room for more sessions.
         self._takes_turns = bool(interface.state) or library.manifest.machine.device != "cpu"
-        self._turn = threading.RLock()
-        self._idle = [] if _why_not_here(library.manifest) else [Session(self._program)]
+        self._takes_turns |= bool(interface.host and interface.host["mutable"])
+        self._turn = threading.RLock() if library.manifest.machine.device == "cpu" else _GPU_TURN
+        with self._turn:
+            self._idle = [] if _why_not_here(library.manifest) else [Session(self._program)]
 
     @property
     def manifest(self) -> Manifest:
@@ -46,6 +51,11 @@ class Model:
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         return self.manifest.interface.outputs
+
+    @property
+    def clusters(self) -> list[list[dict[str, str]]]:
+        """What runs in TensorFlow: for each cluster its nodes, each with a `name`, `op` and `reason`."""
+        return host.report(self.manifest.interface.host)
 
     @property
     def threads(self) -> int:
@@ -72,6 +82,8 @@ class Model:
         """Give the variables that the graph writes their first values again."""
         with self._turn:
             self._state = None if self.manifest.interface.state else ()
+            if self._idle and self._program.host and self.manifest.interface.host["mutable"]:
+                self._program.host.reset()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `load` reads. It holds the first values of the state, not today's."""
@@ -84,7 +96,9 @@ class Model:
         values = self._inputs.in_order((), {} if feeds is None else feeds)
         with self._turn:
             state = Session(self._program).initial_state() if self._state is None else self._state
-            return profile(self._program, self.manifest.kernels, values, state, repeat)
+            # TensorFlow changes its tables and variables in place, so these runs get their own.
+            program = Program(self._library, self._threads) if self._program.host else self._program
+            return profile(program, self.manifest.kernels, values, state, repeat)
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -140,4 +154,4 @@ def _why_not_here(manifest: Manifest) -> str | None:
             f"it was compiled with TVM {manifest.tvm_version}, and this is TVM {native.tvm_version()}. "
             "Compile it again, or install that version"
         )
-    return manifest.machine.why_not_here()
+    return manifest.machine.why_not_here() or host.why_not_here(manifest.interface.host)

@@ -6,12 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import UnsupportedError
-from ..graph.edit import Names, by_name, constant, map_subgraphs, no_op, typed
+from ..graph.edit import Names, by_name, constant, map_subgraphs, typed
 from ..graph.effects import STRUCTURED
 from ..graph.functional import operands_of, structured, subgraphs_of
 from ..graph.ir import DType, Graph, Node, Ref, Shape
 from ..graph.refs import VARIABLES
 from .ops import arg_dtypes, attr_defaults, op_def, ref_inputs
+
+# The attribute that holds the op which a rewritten node used to have.
+FORMER_OP = "_former_op"
 
 _RESOURCE_OPS = {
     "Assign": "AssignVariableOp",
@@ -94,7 +97,9 @@ def _resource_form(node: Node) -> Node:
         offered["shape"] = Shape(None)  # This op cannot tell a scalar from an unknown shape.
     wanted = {attr.name for attr in op_def(op).attr} | {"_value", "_keys", "_values"}
     attrs = {name: value for name, value in offered.items() if name in wanted}
-    return replace(node, op=op, attrs=attrs, dtypes=arg_dtypes(op_def(op).output_arg, attrs))
+    return replace(
+        node, op=op, attrs=attrs | {FORMER_OP: node.op}, dtypes=arg_dtypes(op_def(op).output_arg, attrs)
+    )
 
 
 def self_initialising(graph: Graph) -> Graph:
@@ -114,35 +119,32 @@ def self_initialising(graph: Graph) -> Graph:
 
 def _initialiser(handle: Node, names: Names) -> list[Node]:
     """An If that fills the resource unless that has been done. A table has a variable to say so."""
-    nodes, variable = [], handle
-    fill = [typed("resource", "_Arg", "resource"), typed("variable", "_Arg", "resource")]
+
+    def named(part: str) -> str:
+        return names.fresh(f"{handle.name}/{part}")
+
+    variable, table = handle, []
     if "_keys" in handle.attrs:
         attrs = {"dtype": DType("bool"), "shape": Shape(()), "_value": np.array(True)}
         attrs["shared_name"] = f"{handle.attrs['shared_name']}/filled"
-        variable = Node(
-            names.fresh(f"{handle.name}/filled"), "VarHandleOp", (), attrs, (), ("resource",), True
-        )
-        nodes.append(variable)
-        keys, values = handle.attrs["key_dtype"], handle.attrs["value_dtype"]
-        fill += [
-            constant("keys", handle.attrs["_keys"], keys),
-            constant("values", handle.attrs["_values"], values),
+        variable = Node(named("filled"), "VarHandleOp", (), attrs, (), ("resource",), stateful=True)
+        keys = constant(named("keys"), handle.attrs["_keys"], handle.attrs["key_dtype"])
+        table = [
+            handle,
+            keys,
+            constant(named("values"), handle.attrs["_values"], handle.attrs["value_dtype"]),
         ]
-        operands = (Ref("resource"), Ref("keys"), Ref("values"))
-        fill.append(
-            Node("import", "LookupTableImportV2", operands, {"Tin": keys, "Tout": values}, (), (), True)
-        )
-    dtype = variable.attrs["dtype"]
-    fill.append(constant("value", variable.attrs["_value"], dtype))
-    fill.append(
-        Node("assign", "AssignVariableOp", (Ref("variable"), Ref("value")), {"dtype": dtype}, (), (), True)
+    value = constant(named("value"), variable.attrs["_value"], variable.attrs["dtype"])
+    operands = [variable, value, *table]
+    refs = tuple(Ref(node.name) for node in operands)
+    arguments = by_name(typed(node.name, "_Arg", (node.dtypes or ())[0]) for node in operands)
+    writes = (
+        [Node(named("import"), "LookupTableImportV2", refs[2:], dtypes=(), stateful=True)] if table else []
     )
-    arguments = ("resource", "variable")
-    branches = [
-        Graph(by_name(fill), arguments, effects=tuple(node.name for node in fill if node.stateful)),
-        Graph(by_name([*fill[:2], no_op("nothing", ())]), arguments),
-    ]
-    name = names.fresh(f"{handle.name}/is_initialized")
-    done = Node(name, "VarIsInitializedOp", (Ref(variable.name),), dtypes=("bool",), stateful=True)
-    inputs = [Ref(name), Ref(handle.name), Ref(variable.name)]
-    return [*nodes, done, structured(names.fresh(f"{handle.name}/initialize"), "If", inputs, branches)]
+    writes.append(Node(named("assign"), "AssignVariableOp", refs[:2], dtypes=(), stateful=True))
+    fill = Graph(arguments | by_name(writes), tuple(arguments), effects=tuple(by_name(writes)))
+    done = Node(named("is_initialized"), "VarIsInitializedOp", refs[:1], dtypes=("bool",), stateful=True)
+    choice = structured(
+        named("initialize"), "If", [Ref(done.name), *refs], [fill, Graph(arguments, fill.inputs)]
+    )
+    return [*(node for node in operands if node is not handle), done, choice]
