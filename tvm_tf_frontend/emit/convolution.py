@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from tvm import relax
 
-from . import dims, kernel, maths, windows
+from . import dims, dtypes, kernel, maths, windows
 from .builder import Builder
 from .dims import Dim, Sym
 from .values import Tensor
@@ -155,28 +156,42 @@ def _reversed(b: Builder, gradient: Tensor, window: Window) -> tuple[Tensor, Win
 def _flipped(b: Builder, filters: Tensor, groups: Dim) -> Tensor:
     """The filter with its taps reversed, and its inputs and outputs exchanged within each group."""
     *taps, depth, outputs = filters.shape
-    rank, width = len(taps), b.size(outputs // groups)
-    if filters.constant is not None:
-        filters = b.constant(filters.constant[(slice(None, None, -1),) * rank])
-    else:
-        filters = b.slice(filters, [n - 1 for n in taps] + [0, 0], filters.shape, [-1] * rank + [1, 1])
-    split = b.reshape(filters, [*taps, depth, groups, width])
-    exchanged = b.transpose(split, [*range(rank), rank + 2, rank + 1, rank])
-    return b.reshape(exchanged, [*taps, width, groups * depth])
+    width = outputs // groups
+    shape = [*taps, width, groups * depth]
+    if filters.constant is not None and isinstance(groups, int):
+        array: Any = np.flip(filters.constant, tuple(range(len(taps))))
+        return b.constant(array.reshape(*taps, depth, groups, width).swapaxes(-1, -3).reshape(shape))
+
+    def element(*at: Any) -> Any:
+        *tap, i, j = at
+        opposite = [n - 1 - t for n, t in zip(taps, tap, strict=True)]
+        return filters[(*opposite, j % depth, j // depth * width + i)]
+
+    return b.compute(shape, filters.dtype, element, name="flip")
 
 
 def filter_gradient(
     b: Builder, x: Tensor, gradient: Tensor, window: Window, depth: Dim, groups: Dim
 ) -> Tensor:
-    """For a filter that reads `depth` channels in each group."""
-    taps, outputs = windows.taps(window), gradient.shape[-1]
-    rows, area = dims.product(gradient.shape[:-1]), dims.product(taps)
-    patches = b.reshape(windows.patches(b, b.widen(x), window), [rows, area, groups, depth])
-    wide = b.reshape(b.widen(gradient), [rows, 1, groups, outputs // groups])
-    if depth == 1 and groups != 1:  # the matrices would be slivers
-        result = b.reduce("sum", b.multiply(patches, wide), [0])
-    else:
-        left = b.reshape(b.transpose(patches, [2, 1, 3, 0]), [groups, area * depth, rows])
-        right = b.transpose(b.reshape(wide, [rows, groups, outputs // groups]), [1, 0, 2])
-        result = b.transpose(b.matmul(left, right), [1, 0, 2])
-    return b.cast(b.reshape(result, [*taps, depth, outputs]), x.dtype)
+    """For a filter that reads `depth` channels in each group: a matrix product for each group."""
+    taps, width = windows.taps(window), gradient.shape[-1] // groups
+    pixels, wide = gradient.shape[:-1], dtypes.working(x.dtype)
+    rows = b.size(dims.product(pixels))
+
+    # Not by reshapes: TVM's own takes minutes to compile when many dims are unknown.
+    def patch(group: Any, row: Any, column: Any) -> Any:
+        (n, *at), (*tap, channel) = maths.unravel(row, pixels), maths.unravel(column, [*taps, depth])
+        return x.get([n, *windows.positions(window, at, tap), group * depth + channel], 0)
+
+    def output(group: Any, row: Any, column: Any) -> Any:
+        return gradient[(*maths.unravel(row, pixels), group * width + column)]
+
+    patches = b.compute([groups, rows, dims.product(taps) * depth], wide, patch, name="patches")
+    outputs = b.compute([groups, rows, width], wide, output, name="group")
+    products = b.matmul(b.transpose(patches, [0, 2, 1]), outputs)
+    return b.compute(
+        [*taps, depth, gradient.shape[-1]],
+        x.dtype,
+        lambda *i: products[i[-1] // width, maths.ravel(i[:-1], [*taps, depth]), i[-1] % width],
+        name="ungroup",
+    )

@@ -156,17 +156,6 @@ def pad_for_relax(b: Builder, x: Tensor, window: Window, fill: Any) -> tuple[Ten
     return b.compute([x.shape[0], *sizes, x.shape[-1]], x.dtype, element, name="pad"), [0, 0] * len(window)
 
 
-def patches(b: Builder, x: Tensor, window: Window) -> Tensor:
-    """`[batch, *windows, *taps, channels]`, with zeros for the padding."""
-    rank = len(window)
-
-    def element(n: Any, *at: Any) -> Any:
-        return x.get([n, *positions(window, at[:rank], at[rank:-1]), at[-1]], 0)
-
-    shape = [x.shape[0], *counts(window), *taps(window), x.shape[-1]]
-    return b.compute(shape, x.dtype, element, name="patches")
-
-
 def fold_window(window: Window, at: Sequence[Any], initial: Any, step: Callable[..., Any]) -> Any:
     """Inside a kernel: `step(total, *position)` over the part of an undilated window that is no padding."""
     return _fold_ranges([inside(axis, i) for axis, i in zip(window, at, strict=True)], initial, step)

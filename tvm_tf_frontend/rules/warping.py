@@ -1,0 +1,142 @@
+"""Sampling images at places that the data gives: crops of boxes, and projective transforms."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..emit import Builder, Dim, Tensor, dims, exact, maths
+from ..errors import GraphError
+from .registry import rule
+from .resize import interpolate
+
+
+@rule("CropAndResize")
+def crop_and_resize(
+    b: Builder,
+    images: Tensor,
+    boxes: Tensor,
+    box_images: Tensor,
+    size: Tensor,
+    *,
+    method: str,
+    extrapolation_value: float,
+) -> Tensor:
+    b.require_rank(images, 4, what="the images")
+    batch, height, width, channels = images.shape
+    b.require(dims.all_of([height > 0, width > 0]), "the images must have pixels")
+    rows, columns = _output_size(b, size)
+    if 0 in boxes.shape and 0 in box_images.shape:
+        return b.full([0, rows, columns, channels], 0, "float32")
+    boxes = b.with_shape(boxes, [None, 4], "boxes must have four columns")
+    box_images = b.with_shape(box_images, boxes.shape[:1], "box_ind must have an element for each box")
+    b.require_in_range(box_images, batch, "an element of box_ind")
+    b.require_all(b.map(maths.is_finite, boxes, dtype="bool"), "the boxes must be finite")
+    ys, xs = _crop_coordinates(b, boxes, 0, height, rows), _crop_coordinates(b, boxes, 1, width, columns)
+
+    def element(box: Any, i: Any, j: Any, channel: Any) -> Any:
+        def pixel(row: Any, column: Any) -> Any:
+            at = exact.to_index(row, 0, height - 1), exact.to_index(column, 0, width - 1)
+            return images[(box_images[box], *at, channel)].astype("float32")
+
+        y, x = ys[box, i], xs[box, j]
+        if method == "nearest":
+            value = pixel(exact.round_half_away(y), exact.round_half_away(x))
+        else:
+            sides = maths.floor, maths.ceil
+            corners = [pixel(row(y), column(x)) for row in sides for column in sides]
+            value = interpolate(corners, y - maths.floor(y), x - maths.floor(x))
+        return maths.where((y < 0) | (y > height - 1) | (x < 0) | (x > width - 1), extrapolation_value, value)
+
+    return b.compute([boxes.shape[0], rows, columns, channels], "float32", element)
+
+
+def _crop_coordinates(b: Builder, boxes: Tensor, axis: int, size: Dim, count: Dim) -> Tensor:
+    def element(box: Any, i: Any) -> Any:
+        start, end = boxes[box, axis], boxes[box, axis + 2]
+        step = exact.quotient((end - start) * (size - 1), dims.maximum(count - 1, 1))
+        spaced = exact.product(start, size - 1) + exact.product(step, i)
+        return maths.where(count > 1, spaced, 0.5 * (start + end) * (size - 1))
+
+    return b.compute([boxes.shape[0], count], "float32", element, name="crop_coordinates")
+
+
+def _output_size(b: Builder, size: Tensor) -> list[Dim]:
+    sizes = b.ints(b.with_shape(size, [2], "the output's size must have two elements"))
+    b.require(dims.all_of(n > 0 for n in sizes), "the output's size must be positive")
+    return [b.size(n) for n in sizes]
+
+
+@rule("ImageProjectiveTransformV2", "ImageProjectiveTransformV3")
+def projective_transform(
+    b: Builder,
+    images: Tensor,
+    transforms: Tensor,
+    size: Tensor,
+    fill_value: Tensor | None = None,
+    *,
+    interpolation: str,
+    fill_mode: str,
+) -> Tensor:
+    if interpolation not in ("NEAREST", "BILINEAR") or fill_mode not in _FILL_MODES:
+        raise GraphError(f"unknown interpolation {interpolation!r} or fill_mode {fill_mode!r}")
+    b.require_rank(images, 4, what="the images")
+    batch, height, width, channels = images.shape
+    transforms = b.with_shape(transforms, [None, 8], "a transform must have eight elements")
+    shared = dims.equal(transforms.shape[0], 1)
+    b.require(
+        dims.any_of([shared, dims.equal(transforms.shape[0], batch)]),
+        "there must be one transform, or one for each image",
+    )
+    fill = b.with_shape(fill_value or b.constant(0, "float32"), [], "fill_value must be a scalar")
+
+    def element(n: Any, i: Any, j: Any, channel: Any) -> Any:
+        t = [transforms[maths.where(shared, 0, n), k] for k in range(8)]
+        outside = maths.round_to(fill[()].astype(images.dtype), images.dtype)
+
+        def form(across: Any, down: Any, offset: Any) -> Any:
+            return exact.product(across, j) + exact.product(down, i) + offset
+
+        def pixel(row: Any, column: Any) -> Any:
+            at = exact.to_index(row, -1, height), exact.to_index(column, -1, width)
+            return images.get([n, *at, channel], outside)
+
+        projection = form(t[6], t[7], 1)
+        x = _FILL_MODES[fill_mode](form(*t[0:3]) / projection, maths.scalar(width, "float32"))
+        y = _FILL_MODES[fill_mode](form(*t[3:6]) / projection, maths.scalar(height, "float32"))
+        if interpolation == "NEAREST":
+            value = pixel(exact.round_half_away(y), exact.round_half_away(x))
+        else:
+            value = _blend(y, lambda row: _blend(x, lambda column: pixel(row, column).astype("float32")))
+        return maths.where(projection == 0, outside, value.astype(images.dtype))
+
+    return b.compute([batch, *_output_size(b, size), channels], images.dtype, element)
+
+
+def _blend(at: Any, value: Callable[[Any], Any]) -> Any:
+    low = maths.floor(at)
+    return exact.product(low + 1 - at, value(low)) + exact.product(at - low, value(low + 1))
+
+
+def _nearest(at: Any, size: Any) -> Any:
+    return maths.clamp(at, 0, size - 1)
+
+
+def _reflect(at: Any, size: Any) -> Any:
+    period = 2 * size
+    rest = at - period * maths.trunc(exact.quotient(at, period))
+    before = maths.where(rest < -size, rest + period, -rest - 1)
+    after = maths.where(rest >= size, period - rest - 1, rest)
+    return _nearest(maths.where(at < 0, before, after), size)
+
+
+def _wrap(at: Any, size: Any) -> Any:
+    turns = maths.trunc(exact.quotient(at, maths.maximum(size - 1, 1)))
+    moved = maths.where(at < 0, at + size * (1 - turns), maths.where(at > size - 1, at - size * turns, at))
+    return _nearest(moved, size)
+
+
+_FILL_MODES: dict[str, Callable[[Any, Any], Any]] = {
+    "CONSTANT": lambda at, size: at,
+    "NEAREST": _nearest,
+    "REFLECT": _reflect,
+    "WRAP": _wrap,
+}
