@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 # These are read on import, so they come before any test module does.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
@@ -7,3 +9,41 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Parallel test workers fill the cores already. Tests of threading pass `threads=`.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("TVM_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--target",
+        default="llvm",
+        choices=["llvm", "cuda"],
+        help="what the tests of ops and control flow compile for; without a GPU, cuda is emulated",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("target") != "llvm":
+        # Plain tvm.compile runs on the CPU whatever the target.
+        items[:] = [item for item in items if "stock" not in item.name]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _target(request):
+    """With `--target cuda`, whatever these tests would compile for this CPU is compiled for the GPU."""
+    follows = request.module.__name__.startswith(
+        ("tests.ops.", "tests.convert.", "tests.test_random_control")
+    )
+    if request.config.getoption("target") == "llvm" or not follows:
+        yield
+        return
+    from tvm_tf_frontend import compiler
+
+    from .cuda.support import gpu
+
+    resolve = compiler.resolve_target
+    with gpu(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            compiler,
+            "resolve_target",
+            lambda given, arch=None: resolve("cuda" if given == "llvm" else given, arch),
+        )
+        yield

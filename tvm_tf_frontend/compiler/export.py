@@ -18,6 +18,7 @@ from ..runtime.interface import Interface
 from ..runtime.library import Library, Manifest
 from ..runtime.machine import Machine, this_architecture
 from .build import Compiled
+from .cuda.toolkit import Object
 
 # Linking takes 50 ms more than LLVM's JIT, but spares a later `save` from generating the code again.
 _KERNELS_WORTH_LINKING = 16
@@ -30,7 +31,10 @@ def to_library(compiled: Compiled, interface: Interface, target: Target) -> Libr
     machine = Machine.needed_by(str(triple), codegen.llvm_get_cpu_features(host), device)
     manifest = Manifest(interface, json.loads(str(target)), machine, compiled.kernels, native.tvm_version())
     weights = [tensors.as_array(weight) for weight in getattr(compiled, "weights", ())]
-    code = partial(_link, _objects(compiled.executable.mod, host), machine.architecture)
+    gpu_code = getattr(compiled, "gpu_code", None)
+    code = partial(_link, _objects(compiled.executable.mod, host), machine.architecture, gpu_code)
+    if gpu_code:
+        return Library(manifest, weights, code)
     if len(compiled.kernels) > _KERNELS_WORTH_LINKING and _linker(machine.architecture):
         return Library(manifest, weights, code)
     return Library(manifest, weights, code, compiled.executable.mod)
@@ -41,7 +45,7 @@ def _host(target: Target) -> Target:
 
 
 def _objects(executable: tvm.runtime.Module, host: Target) -> list[tvm.runtime.Module]:
-    """The kernels, and an object that holds the bytecode, the small constants and any GPU code.
+    """The kernels, and an object that holds the bytecode and the small constants.
 
     This cannot wait for `save`: an executable that has run logs a warning for each constant that it writes.
     """
@@ -50,7 +54,7 @@ def _objects(executable: tvm.runtime.Module, host: Target) -> list[tvm.runtime.M
     return [*(module for module in executable.imports if module.kind == "llvm"), packed]
 
 
-def _link(modules: list[tvm.runtime.Module], architecture: str) -> bytes:
+def _link(modules: list[tvm.runtime.Module], architecture: str, gpu_code: Object | None) -> bytes:
     linker = _linker(architecture)
     if linker is None:
         package = "gcc" if architecture == this_architecture() else f"gcc-{architecture}-linux-gnu or lld"
@@ -62,6 +66,9 @@ def _link(modules: list[tvm.runtime.Module], architecture: str) -> bytes:
         objects = [os.path.join(folder, f"{index}.o") for index in range(len(modules))]
         for module, path in zip(modules, objects, strict=True):
             module.write_to_file(path)
+        if gpu_code:
+            Path(folder, "gpu.o").write_bytes(gpu_code.code)
+            objects += [os.path.join(folder, "gpu.o"), *gpu_code.libraries]
         libm = [] if Path(linker[0]).name.endswith("ld") else ["-lm"]
         command = [*linker, "-shared", "-o", str(library), *objects, *libm]
         linked = subprocess.run(command, capture_output=True, text=True)

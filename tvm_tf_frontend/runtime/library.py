@@ -13,7 +13,8 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, BinaryIO
+from io import BufferedReader
+from typing import Any
 
 import numpy as np
 import tvm_ffi
@@ -29,8 +30,8 @@ FORMAT = 1
 LARGE = 1 << 17
 
 _MAGIC = b"TVM-TF\r\n"
-# The sizes of the code and of the manifest, the CRC-32 of all that precedes, the format, the magic.
-_FOOTER = struct.Struct("<QQII8s")
+# The footer: the sizes of the code and of the manifest; then the CRC-32 up to here, the format, the magic.
+_SIZES, _SEAL = struct.Struct("<QQ"), struct.Struct("<II8s")
 _CODE_MAGICS = (b"\x7fELF", b"\xcf\xfa\xed\xfe")
 
 Path = str | os.PathLike[str]
@@ -86,7 +87,7 @@ class Library:
             for part in self._parts(code):
                 file.write(part)
                 checksum = zlib.crc32(part, checksum)
-            file.write(_FOOTER.pack(len(code), len(part), checksum, FORMAT, _MAGIC))
+            file.write(_SEAL.pack(checksum, FORMAT, _MAGIC))
 
     def _parts(self, code: bytes) -> Iterator[bytes | memoryview]:
         yield code
@@ -97,7 +98,9 @@ class Library:
             yield weight.reshape(-1).view(np.uint8).data
             table.append({"dtype": weight.dtype.name, "shape": weight.shape, "offset": position + padding})
             position += padding + weight.nbytes
-        yield json.dumps({**asdict(self.manifest), "weights": table}).encode()
+        manifest = json.dumps({**asdict(self.manifest), "weights": table}).encode()
+        yield manifest
+        yield _SIZES.pack(len(code), len(manifest))
 
     @classmethod
     def read(cls, path: Path) -> "Library":
@@ -123,41 +126,33 @@ class _Unreadable(Exception):
     """The rest of a sentence about the file."""
 
 
-def _read(file: BinaryIO) -> Library:
-    size, code_size, manifest_size, checksum = _read_footer(file)
+def _read(file: BufferedReader) -> Library:
+    size, checksum = _read_seal(file)
     content = tensors.aligned_bytes(size)
     file.seek(0)
-    whole = file.readinto(content) == size  # type: ignore[attr-defined]
-    damaged = _Unreadable("is damaged: its checksum does not match. Copy or compile it again")
-    if not whole or zlib.crc32(content.data) != checksum:
-        raise damaged
-    try:
-        fields = json.loads(content[size - manifest_size :].tobytes())
-    except ValueError:
-        raise damaged from None
-    # The checksum does not cover the footer, so the code's size is checked against what follows it.
-    code_end = fields["weights"][0]["offset"] if fields["weights"] else size - manifest_size
-    if not 0 <= code_end - code_size < tensors.ALIGNMENT:
-        raise damaged
+    if file.readinto(content.data) != size or zlib.crc32(content.data) != checksum:
+        raise _Unreadable("is damaged: its checksum does not match. Copy or compile it again")
+    end = size - _SIZES.size
+    code_size, manifest_size = _SIZES.unpack(content[end:].data)
+    fields = json.loads(content[end - manifest_size : end].tobytes())
     weights = [_weight(content, **entry) for entry in fields["weights"]]
-    return Library(_manifest(fields), weights, content[:code_end].tobytes())
+    return Library(_manifest(fields), weights, content[:code_size].tobytes())
 
 
-def _read_footer(file: BinaryIO) -> tuple[int, int, int, int]:
+def _read_seal(file: BufferedReader) -> tuple[int, int]:
+    """The size and the checksum of what comes before the seal."""
     is_code = file.read(4) in _CODE_MAGICS
-    size = file.seek(0, os.SEEK_END) - _FOOTER.size
+    size = file.seek(0, os.SEEK_END) - _SEAL.size
     file.seek(max(size, 0))
-    footer = file.read()
-    if size < 0 or not footer.endswith(_MAGIC):
+    seal = file.read()
+    if size < _SIZES.size or not seal.endswith(_MAGIC):
         if is_code:
-            raise _Unreadable(
-                "has no manifest: it is truncated, stripped, or was not saved by tvm_tf_frontend"
-            )
+            raise _Unreadable("has no manifest: it is truncated, stripped, or another program's library")
         raise _Unreadable("is not a compiled model. Make one with `tvm-tf compile` or `Model.save`")
-    code_size, manifest_size, checksum, version, _ = _FOOTER.unpack(footer)
+    checksum, version, _ = _SEAL.unpack(seal)
     if version != FORMAT:
         raise _Unreadable(f"is in format {version}, and this release reads format {FORMAT}. Compile it again")
-    return size, code_size, manifest_size, checksum
+    return size, checksum
 
 
 def _manifest(fields: dict[str, Any]) -> Manifest:

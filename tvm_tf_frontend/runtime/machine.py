@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tvm_ffi
 
+from ..errors import LoadError
 from . import native
 
 # The extensions that LLVM may use unasked: its name for each, and Linux's.
@@ -55,7 +56,8 @@ class Machine:
                 f"it uses instructions that this CPU lacks ({', '.join(missing)}). "
                 "Compile it here, or for a portable target such as 'x86-64-v2'"
             )
-        return _why_no_gpu() if self.device == "cuda" else None
+        reason = why_no_gpu() if self.device == "cuda" else None
+        return reason and f"it is compiled for CUDA, and {reason}"
 
 
 def _architecture(name: str) -> str:
@@ -77,12 +79,12 @@ def cpu_flags() -> frozenset[str]:
     return frozenset(next(listed, "").split())
 
 
-def _why_no_gpu() -> str | None:
+def why_no_gpu() -> str | None:
     try:
         native.open_cuda()
-    except OSError as error:
-        return f"it is compiled for CUDA, and NVIDIA's driver or runtime is not installed ({error})"
+    except LoadError as error:
+        return str(error)
     exists = 0  # tvm::runtime::DeviceAttrKind::kExist
     if not native.function("runtime.GetDeviceAttr")(int(tvm_ffi.DLDeviceType.kDLCUDA), 0, exists):
-        return "it is compiled for CUDA, and there is no GPU here"
+        return "NVIDIA's driver finds no GPU here, or is older than CUDA 13 needs"
     return None

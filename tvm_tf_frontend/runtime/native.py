@@ -20,6 +20,7 @@ import tvm_ffi
 from ..errors import LoadError
 
 CPU = tvm_ffi.device("cpu", 0)
+CUDA_RUNTIME = "libcudart.so.13"  # the one that TVM's wheels link to
 
 
 def _tvm_folder() -> Path:
@@ -45,9 +46,28 @@ def tvm_version() -> str:
     return ".".join(runpy.run_path(str(_tvm_folder() / "_version.py"))["version"].split(".")[:3])
 
 
+@cache
 def open_cuda() -> None:
-    """Raises OSError where NVIDIA's driver or runtime library is missing."""
-    _open("tvm_runtime_cuda")
+    """Raises LoadError, with a clause that says what is missing."""
+    if not _opens("libcuda.so.1"):
+        raise LoadError("there is no GPU here, or NVIDIA's driver is not installed")
+    # The loader searches neither the wheel of the `cuda` extra nor, as a rule, a toolkit.
+    wheels = importlib.util.find_spec("nvidia")
+    homes = [Path(folder, "cu13") for folder in (wheels and wheels.submodule_search_locations) or ()]
+    homes.append(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")))
+    paths = (str(home / folder / CUDA_RUNTIME) for home in homes for folder in ("lib", "lib64"))
+    if not any(map(_opens, [CUDA_RUNTIME, *paths])):
+        raise LoadError(f"{CUDA_RUNTIME} is missing (`pip install 'tvm-tf-frontend[cuda]'` brings it)")
+    if not _opens(str(_tvm_folder() / "lib" / "libtvm_runtime_cuda.so")):
+        raise LoadError("this build of TVM has no CUDA runtime that the installed driver can load")
+
+
+def _opens(library: str) -> bool:
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True
 
 
 def synchronize(device: tvm_ffi.Device) -> None:

@@ -1,0 +1,54 @@
+"""Each tutorial checks its own results against TensorFlow's, so it only has to reach its end."""
+
+import os
+import runpy
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tutorials/*.py")), ids=lambda path: path.stem)
+def test_tutorial(path, capsys):
+    try:
+        runpy.run_path(str(path), run_name="__main__")
+    except SystemExit as stop:
+        # A tutorial ends early, with a word on why, where a GPU or a compiler is missing.
+        assert not stop.code
+    assert capsys.readouterr().out
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_copy_works_outside_the_checkout(way, tmp_path):
+    """Installs the last commit in a new environment, which borrows the dependencies of this one."""
+    environment, python = tmp_path / "venv", tmp_path / "venv/bin/python"
+    venv.create(environment, with_pip=False)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": environment}))
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+
+    source = f"git+{ROOT.as_uri()}"
+    if way == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
+        (source,) = tmp_path.glob("*.whl")
+    run(python, "-m", "pip", "install", "--no-deps", "--ignore-installed", source)
+
+    (tmp_path / "model.pbtxt").write_text(
+        'node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }'
+        'node { name: "y" op: "Square" input: "x" attr { key: "T" value { type: DT_FLOAT } } }'
+    )
+    outside = {"cwd": tmp_path, "env": {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}}
+    run(environment / "bin/tvm-tf", "compile", "model.pbtxt", "-o", "model.so", "--shape", "x:[?]", **outside)
+    script = "import tvm_tf_frontend as ttf; print(ttf.load('model.so')([2, 3]), ttf.__file__)"
+    assert run(python, "-c", script, **outside).startswith(f"[4. 9.] {packages}")
