@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..emit import Builder, Tensor, complex_maths, dims, dtypes, kernel, lists, maths
-from ..emit.maths import Scalar, where
+from ..emit.maths import Complex, Scalar, where
 from ..emit.values import Value
-from ..errors import UnsupportedError
 from ..graph.ir import Shape
 from .registry import rule
 
@@ -59,12 +58,12 @@ def minimum(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     return b.map(maths.minimum, x, y)
 
 
-@rule("ClipByValue", limits="not for complex numbers")
+@rule("ClipByValue")
 def clip_by_value(b: Builder, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    if x.dtype in dtypes.COMPLEX:
-        raise UnsupportedError("complex numbers have no order to clip by")
-
-    def clip(value: Scalar, least: Scalar, greatest: Scalar) -> Scalar:
+    def clip(value: Any, least: Any, greatest: Any) -> Any:
+        if isinstance(value, Complex):
+            real = clip(value.real, least.real, greatest.real)
+            return Complex(real, clip(value.imag, least.imag, greatest.imag))
         if not value.is_float:
             return maths.maximum(maths.minimum(value, greatest), least)
         capped = where(value > greatest, greatest, value)  # a NaN limit is no limit

@@ -1,7 +1,9 @@
 """Matrix products and contractions."""
 
-from ..emit import Builder, Tensor
-from ..emit.einsum import einsum
+from collections.abc import Hashable, Sequence
+
+from ..emit import Builder, Tensor, dtypes
+from ..emit.einsum import contract, einsum
 from .registry import rule
 
 
@@ -42,3 +44,34 @@ def einsum_(b: Builder, operands: list[Tensor], *, equation: str) -> Tensor:
 @rule("XlaEinsum")
 def xla_einsum(b: Builder, x: Tensor, y: Tensor, *, equation: str) -> Tensor:
     return einsum(b, equation, x, y)
+
+
+@rule("XlaDot", "XlaDotV2")
+def xla_dot(
+    b: Builder,
+    x: Tensor,
+    y: Tensor,
+    *,
+    dimension_numbers: str,
+    precision_config: str,
+    preferred_element_type: str = "",
+) -> Tensor:
+    """The result has the batch axes, then the other axes of `x`, then those of `y`."""
+    from ..tf import xla  # not at the top: listing the rules does not need TensorFlow
+
+    numbers = xla.parse("DotDimensionNumbers", dimension_numbers)
+    left = [*numbers.lhs_batch_dimensions, *numbers.lhs_contracting_dimensions]
+    right = [*numbers.rhs_batch_dimensions, *numbers.rhs_contracting_dimensions]
+    batch = len(numbers.lhs_batch_dimensions)
+    b.require((len(left), batch) == (len(right), len(numbers.rhs_batch_dimensions)), "the axes must pair up")
+    labels = [_dot_labels(b, x, left, "left"), _dot_labels(b, y, right, "right")]
+    free = [label for side in labels for label in side if not isinstance(label, int)]
+    result = preferred_element_type or x.dtype
+    wide = max(result, x.dtype, y.dtype, key=lambda dtype: dtypes.bits(dtypes.working(dtype)))
+    operands = [b.cast(operand, dtypes.working(wide)) for operand in (x, y)]
+    return b.cast(contract(b, operands, labels, [*range(batch), *free]), result)
+
+
+def _dot_labels(b: Builder, x: Tensor, paired: Sequence[int], side: str) -> list[Hashable]:
+    b.require(len(set(paired) & set(range(x.rank))) == len(paired), "the axes must be distinct, and in range")
+    return [paired.index(axis) if axis in paired else (side, axis) for axis in range(x.rank)]

@@ -1,6 +1,7 @@
 """Reductions and running totals."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 from ..emit import Builder, Dim, Tensor, complex_maths, dims, dtypes, kernel, maths
@@ -27,66 +28,65 @@ def _reduce(b: Builder, kind: str, x: Tensor, axes: Tensor, keep_dims: bool) -> 
     reduced = _reduced_axes(b, axes, x.rank)
     if dims.is_static(reduced):
         return b.reduce(kind, x, [axis for axis, flag in enumerate(reduced) if flag], keep_dims=keep_dims)
-    shape = [dims.select(flag, 1, size) for flag, size in zip(reduced, x.shape, strict=True)]
-    if not keep_dims:
-        if not isinstance(axes.size, int):
-            raise UnsupportedError(f"{_RANK_LIMIT}, since it decides the rank; pass the inputs' `shape`")
-        shape = _remaining(x.shape, reduced, x.rank - axes.size)
+    if keep_dims:
+        return _reduce_at_run_time(b, kind, x, reduced)
+    if not isinstance(axes.size, int):
+        raise UnsupportedError(f"{_RANK_LIMIT}, since it decides the rank; pass the inputs' `shape`")
+    shape = _remaining(b, x.shape, reduced, x.rank - axes.size)
     return b.reshape(_reduce_at_run_time(b, kind, x, reduced), shape)
 
 
 def _reduced_axes(b: Builder, axes: Tensor, rank: int) -> list[Dim]:
-    """For each axis, whether it is in the list."""
-    listed: list[Dim]
-    if axes.known is not None:
-        values = b.ints(axes)
-        listed = [
-            sum(dims.equal(v, axis) + dims.equal(v, axis - rank) for v in values) for axis in range(rank)
-        ]
-    else:
+    """For each axis, 1 if it is in the list, and else 0."""
 
-        def mentions(axis: Any) -> Any:
-            return kernel.sum_over(
-                axes.shape, "int64", lambda *j: (axes[j] == axis) | (axes[j] == axis - rank)
-            )
+    def is_listed(axis: Any) -> Any:
+        count = kernel.sum_over(axes.shape, "int64", lambda *j: (axes[j] == axis) | (axes[j] == axis - rank))
+        return count > 0
 
-        listed = b.sizes(b.compute([rank], "int64", mentions, name="count_axes"), is_size=False)
-    reduced = [count > 0 for count in listed]
-    shown = "" if axes.constant is None else f" {axes.constant.tolist()}"
-    message = f"the axes{shown} must be distinct, and in range for rank {rank}"
-    b.require(dims.equal(sum(reduced), axes.size), message)
+    message = f"must be distinct, and in range for rank {rank}"
+    if axes.constant is not None:
+        listed = axes.constant.ravel().tolist()
+        reduced: list[Dim] = [axis in listed or axis - rank in listed for axis in range(rank)]
+        b.require(sum(reduced) == len(listed), f"the axes {listed} {message}")
+        return reduced
+    reduced = b.sizes(b.compute([rank], "int64", is_listed, name="listed_axes"), is_size=False)
+    b.require(dims.equal(sum(reduced), axes.size), f"the axes {message}")
     return [True] * rank if axes.size == rank else reduced
 
 
 def _reduce_at_run_time(b: Builder, kind: str, x: Tensor, reduced: Sequence[Dim]) -> Tensor:
-    """A branch for each axis, rather than a kernel for each set of axes."""
+    """A branch for each axis, rather than a kernel for each set of axes. The axes stay, as 1."""
     if kind == "mean" and x.dtype in dtypes.INTEGERS:  # a mean of means would round more than once
-        wide = b.cast(x, "uint64" if x.dtype.startswith("u") else "int64")
-        count = dims.product(dims.select(flag, size, 1) for flag, size in zip(reduced, x.shape, strict=True))
-        total = _reduce_at_run_time(b, "sum", wide, reduced)
-        return b.map(
-            lambda t: maths.truncating_divide(t, maths.scalar(count, wide.dtype)), total, dtype=x.dtype
-        )
+        sums = _reduce_at_run_time(b, "sum", b.cast(x, "uint64" if x.dtype == "uint64" else "int64"), reduced)
+
+        def mean(total: Any) -> Any:
+            return maths.truncating_divide(total, (maths.scalar(x.size) // sums.size).astype(sums.dtype))
+
+        return b.map(mean, sums, dtype=x.dtype)
 
     def step(total: Tensor, axis: int) -> Tensor:
-        needed = dims.all_of([reduced[axis], dims.negate(dims.equal(total.shape[axis], 1))])
-        return b.branch(needed, lambda: [b.reduce(kind, total, [axis], keep_dims=True)], lambda: [total])[0]
+        return b.branch(
+            reduced[axis], lambda: [b.reduce(kind, total, [axis], keep_dims=True)], lambda: [total]
+        )[0]
 
-    total = b.widen(x)
-    for axis in range(x.rank):
-        total = step(total, axis)
-    return b.cast(total, x.dtype)
+    long_axes = [axis for axis, size in enumerate(x.shape) if size != 1]
+    return b.cast(reduce(step, long_axes, b.widen(x)), x.dtype)
 
 
-def _remaining(shape: Sequence[Dim], reduced: Sequence[Dim], count: int) -> list[Dim]:
-    """The sizes of the `count` axes that are not reduced."""
-    sizes = []
-    for position in range(count):
-        size = shape[position]
-        for axis in range(position + 1, position + len(shape) - count + 1):
-            size = dims.select(axis - sum(reduced[:axis]) <= position, shape[axis], size)
-        sizes.append(size)
-    return sizes
+def _remaining(b: Builder, shape: Sequence[Dim], reduced: Sequence[Dim], count: int) -> list[Dim]:
+    """The sizes of the `count` axes that are not reduced.
+
+    From a kernel: in a shape, TVM's simplifier takes exponential time over such nested choices.
+    """
+
+    def size(position: Any) -> Any:
+        found = maths.scalar(0)
+        for axis, candidate in enumerate(shape):
+            found = maths.where(position + sum(reduced[:axis]) >= axis, candidate, found)
+        return found
+
+    b.require(count >= 0, "there are more axes than the operand has")
+    return b.sizes(b.compute([count], "int64", size, name="remaining_sizes"))
 
 
 @rule("EuclideanNorm", limits=_RANK_LIMIT)

@@ -1,0 +1,61 @@
+import itertools
+
+import numpy as np
+
+from .harness import floats, raw, seed, table
+
+seed(__name__)
+
+SINGULAR = np.float32([[1, 2], [2, 4]])
+
+
+def regular(*shape, dtype="float32"):
+    """Well conditioned, but in need of pivoting."""
+    return floats(*shape, dtype=dtype) + np.roll(np.eye(shape[-1], dtype=dtype), 1, 0) * 2 * shape[-1]
+
+
+def definite(*shape, dtype="float32"):
+    """With noise above the diagonal, which must not be read."""
+    x = regular(*shape, dtype=dtype)
+    return x @ x.conj().swapaxes(-1, -2) + np.triu(floats(*shape, dtype=dtype), 1)
+
+
+def triangular(*shape, dtype="float32"):
+    return floats(*shape, dtype=dtype) + np.eye(shape[-1], dtype=dtype) * 5
+
+
+CASES = [
+    raw("Cholesky", input=definite(2, 5, 5)),
+    raw("Cholesky", input=definite(3, 3, dtype="complex128")),
+    raw("Cholesky", input=np.float32([[[1, 2], [2, 1]], [[4, 0], [2, 5]]]), label="indefinite"),
+    raw("Cholesky", input=floats(2, 3), raises=True),
+    raw("Lu", input=regular(2, 4, 4)),
+    raw("MatrixInverse", input=regular(2, 1, 6, 6)),
+    raw("MatrixInverse", input=regular(3, 3, dtype="complex64"), adjoint=True),
+    raw("MatrixInverse", input=regular(2, 2, dtype="float16")),
+    raw("MatrixInverse", input=floats(2, 0, 0), label="empty"),
+    raw("MatrixInverse", input=SINGULAR, raises=True),
+    raw("MatrixSolve", matrix=regular(2, 4, 4, dtype="float64"), rhs=floats(2, 4, 3, dtype="float64")),
+    raw("MatrixSolve", matrix=regular(3, 3), rhs=floats(3, 1), adjoint=True),
+    raw("MatrixSolve", matrix=SINGULAR, rhs=floats(2, 0), label="empty"),
+    raw("MatrixSolve", matrix=SINGULAR, rhs=floats(2, 1), raises=True),
+    raw("MatrixSolve", matrix=regular(2, 2), rhs=floats(3, 1), raises=True),
+    *(
+        raw("MatrixTriangularSolve", matrix=triangular(2, 1, 3, 3), rhs=floats(2, 3, 2), lower=p, adjoint=q)
+        for p, q in itertools.product((False, True), repeat=2)
+    ),
+    raw(
+        "MatrixTriangularSolve",
+        matrix=triangular(3, 3, dtype="complex64"),
+        rhs=floats(3, 2, dtype="complex64"),
+        adjoint=True,
+    ),
+    raw("MatrixTriangularSolve", matrix=np.float32([[1, 2], [2, 0]]), rhs=floats(2, 1), label="singular"),
+    *(
+        raw(op, input=x)
+        for op in ("MatrixDeterminant", "LogMatrixDeterminant")
+        for x in (floats(4, 3, 3), regular(4, 4, dtype="complex128"), SINGULAR, floats(2, 0, 0))
+    ),
+]
+
+test_op = table(CASES)

@@ -1,0 +1,174 @@
+"""The discrete Fourier transform, in O(n log n) at any length.
+
+Both algorithms for the stages are Stockham's. After the stages that make transforms of length `done`,
+a row holds one for each of its n / done interleaved subsequences, and so no bit reversal is needed.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from . import dims, dtypes, maths
+from .builder import Builder
+from .dims import Dim
+from .maths import Complex
+from .values import Tensor
+
+# A stage is a dense matrix product, which is so much faster than butterflies that radices can be large.
+_BEST_RADIX = 32
+_LARGEST_RADIX = 128
+
+
+def forward(b: Builder, x: Tensor, axis: int = -1) -> Tensor:
+    """The transform along one axis of a real or complex tensor."""
+    dtype = dtypes.complex_of(dtypes.real(x.dtype))
+    if 0 in x.shape or x.shape[axis] == 1:
+        return b.cast(x, dtype)
+    moved = b.move_axis(x, axis, -1)
+    *batch, length = moved.shape
+    rows = b.reshape(moved, [dims.product(batch), length])
+    radices = _radices(length)
+    result = _by_matrices(b, rows, radices) if radices else _by_convolution(b, b.cast(rows, dtype))
+    return b.move_axis(b.reshape(result, moved.shape), -1, axis)
+
+
+def inverse(b: Builder, z: Tensor, axis: int = -1) -> Tensor:
+    return b.map(lambda value: value.conjugate() / z.shape[axis], forward(b, b.conjugate(z), axis))
+
+
+def _radices(length: Dim) -> list[int] | None:
+    """Factors of about equal size, or None if the length is unknown or has a large prime factor."""
+    if not isinstance(length, int):
+        return None
+    radices = []
+    while length > 1:
+        factors = [n for n in range(2, _LARGEST_RADIX + 1) if length % n == 0]
+        if not factors:
+            return None
+        ideal = length ** (1 / math.ceil(math.log(length, _BEST_RADIX) - 1e-9))
+        radices.append(min(factors, key=lambda n: abs(math.log(n / ideal))))
+        length //= radices[-1]
+    return sorted(radices, reverse=True)
+
+
+def _by_matrices(b: Builder, x: Tensor, radices: list[int]) -> Tensor:
+    """Between stages the axes are: row, subsequence, real or imaginary part, frequency."""
+    (count, length), radix = x.shape, radices[0]
+    dtype, rest = dtypes.real(x.dtype), length // radix
+    parts = 1 if x.dtype == dtype else 2
+
+    def interleaved(row: Any, subsequence: Any, part: Any, p: Any) -> Any:
+        return _part(x[row, subsequence + rest * p], part)
+
+    first = b.compute([count, rest, parts, radix], dtype, interleaved, name="fft_gather")
+    matrix = b.constant(_real_dft_matrix(radix)[:, : parts * radix].T, dtype)
+    y = b.reshape(b.matmul(b.reshape(first, [count * rest, parts * radix]), matrix), [count, rest, 2, radix])
+    for radix in radices[1:]:
+        y = _matrix_stage(b, y, radix)
+    return b.compute(
+        x.shape,
+        dtypes.complex_of(dtype),
+        lambda row, k: Complex(y[row, 0, 0, k], y[row, 0, 1, k]),
+        name="fft",
+    )
+
+
+def _matrix_stage(b: Builder, y: Tensor, radix: int) -> Tensor:
+    count, subsequences, _, done = y.shape
+    assert isinstance(done, int)
+    rest = subsequences // radix
+    roots = _roots(radix, done, radix * done)
+    # The weights of an element's real and imaginary parts, in each part of its product with the root.
+    of_real = b.constant(np.stack([roots.real, roots.imag]), y.dtype)
+    of_imag = b.constant(np.stack([-roots.imag, roots.real]), y.dtype)
+
+    def twiddled(row: Any, subsequence: Any, part: Any, p: Any, k: Any) -> Any:
+        source = subsequence + rest * p
+        return y[row, source, 0, k] * of_real[part, p, k] + y[row, source, 1, k] * of_imag[part, p, k]
+
+    turned = b.compute([count, rest, 2, radix, done], y.dtype, twiddled, name="fft_twiddle")
+    matrix = b.constant(_real_dft_matrix(radix), y.dtype)
+    product = b.matmul(matrix, b.reshape(turned, [count * rest, 2 * radix, done]))
+    return b.reshape(product, [count, rest, 2, radix * done])
+
+
+def _part(value: Any, part: Any) -> Any:
+    return maths.where(part == 0, value.real, value.imag) if isinstance(value, Complex) else value
+
+
+def _roots(rows: int, columns: int, order: int) -> np.ndarray:
+    return np.exp(-2j * np.pi * (np.outer(range(rows), range(columns)) % order) / order)
+
+
+def _real_dft_matrix(size: int) -> np.ndarray:
+    """Acts on the real parts followed by the imaginary ones."""
+    roots = _roots(size, size, size)
+    matrix = np.block([[roots.real, -roots.imag], [roots.imag, roots.real]])
+    return np.where(abs(matrix) < 1e-12, 0, matrix)
+
+
+def _by_convolution(b: Builder, z: Tensor) -> Tensor:
+    """Bluestein's: jk = (j² + k² - (k - j)²) / 2 makes a convolution, which any longer transform can do."""
+    count, length = z.shape
+    stages, padded = _next_power_of_two(b, 2 * length - 1)
+    chirp = b.compute([length], z.dtype, lambda k: _root(k * k % (2 * length), 2 * length), name="fft_chirp")
+
+    def transform(rows: Tensor) -> Tensor:
+        radices = _radices(padded)
+        return _by_matrices(b, rows, radices) if radices else _by_butterflies(b, rows, stages)
+
+    def signal_or_filter(row: Any, k: Any) -> Any:
+        mirrored = chirp.get([maths.minimum(k, padded - k)], 0)
+        return maths.where(row < count, z.get([row, k], 0) * mirrored, mirrored.conjugate())
+
+    spectra = transform(b.compute([count + 1, padded], z.dtype, signal_or_filter, name="fft_pad"))
+    # Conjugated on both sides, a forward transform is an inverse one.
+    product = b.compute(
+        [count, padded],
+        z.dtype,
+        lambda row, k: (spectra[row, k] * spectra[count, k]).conjugate(),
+        name="fft_filter",
+    )
+    convolved = transform(product)
+    return b.compute(
+        z.shape, z.dtype, lambda row, k: convolved[row, k].conjugate() * chirp[k] / padded, name="fft"
+    )
+
+
+def _next_power_of_two(b: Builder, size: Dim) -> tuple[Dim, Dim]:
+    """The exponent, and the power."""
+    if isinstance(size, int):
+        return (size - 1).bit_length(), 1 << (size - 1).bit_length()
+
+    def exponent_or_power(i: Any) -> Any:
+        exponent = maths.ceil(maths.call("log2", maths.maximum(size, 1).astype("float64") - 0.5)).astype(
+            "int64"
+        )
+        exponent = maths.maximum(exponent, 0)
+        return maths.where(i == 0, exponent, 1 << exponent)
+
+    exponent, power = b.sizes(b.compute([2], "int64", exponent_or_power, name="fft_size"))
+    return exponent, power
+
+
+def _by_butterflies(b: Builder, z: Tensor, stages: Dim) -> Tensor:
+    """For rows of length 2 ** stages."""
+    length = z.shape[1]
+    roots = b.compute([length], z.dtype, lambda k: _root(k, length), name="fft_roots")
+
+    def stage(number: Dim, y: Tensor) -> list[Tensor]:
+        def element(row: Any, at: Any) -> Any:
+            shift = maths.scalar(number)
+            subsequence, k = at >> shift + 1, at & (2 << shift) - 1
+            source = (subsequence << shift) + (k & (1 << shift) - 1)
+            return y[row, source] + roots[k << stages - 1 - shift] * y[row, source + length // 2]
+
+        return [b.compute(z.shape, z.dtype, element, name="fft_butterfly")]
+
+    return b.for_loop(stages, [z], stage)[0]
+
+
+def _root(power: Any, order: Dim) -> Complex:
+    angle = power.astype("float64") * (-2 * math.pi) / order
+    return Complex(maths.cos(angle), maths.sin(angle))

@@ -1,0 +1,44 @@
+"""Special functions."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+from ..emit import Builder, Tensor, maths, special
+from .registry import rule
+
+
+def _bessel_i(order: int, x: Any) -> Any:
+    return special.scaled_bessel_i(order, x) * maths.exp(maths.absolute(x))
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Digamma": special.digamma,
+    "Erfinv": special.erfinv,
+    "Ndtri": special.ndtri,
+    "Zeta": special.zeta,
+    "Polygamma": special.polygamma,
+    "Igamma": special.igamma,
+    "Igammac": special.igammac,
+    **{f"BesselI{order}": partial(_bessel_i, order) for order in (0, 1)},
+    **{f"BesselI{order}e": partial(special.scaled_bessel_i, order) for order in (0, 1)},
+    **{f"Bessel{name}": partial(maths.call, name.lower()) for name in ("J0", "J1", "Y0", "Y1")},
+}
+
+
+def _in_float64(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    def convert(b: Builder, *operands: Tensor) -> Tensor:
+        return b.map(lambda *values: function(*(value.astype("float64") for value in values)), *operands)
+
+    return convert
+
+
+for _op, _function in _FUNCTIONS.items():
+    rule(_op)(_in_float64(_function))
+
+
+@rule("Betainc")
+def betainc(b: Builder, *operands: Tensor) -> Tensor:
+    """Only scalars broadcast."""
+    shape = reduce(b.unify_shapes, [x.shape for x in operands if x.rank] or [()])
+    return _in_float64(special.betainc)(b, *(b.with_shape(x, shape) if x.rank else x for x in operands))
