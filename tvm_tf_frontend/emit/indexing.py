@@ -12,6 +12,7 @@ from . import dims, dtypes, kernel, maths
 from .builder import Builder
 from .dims import Dim, Sym
 from .scan import scan
+from .tensors import SMALL
 from .values import Tensor
 from ..errors import GraphError, UnsupportedError
 
@@ -141,6 +142,18 @@ def scatter(b: Builder, kind: str, base: Tensor, rows: Tensor, updates: Tensor) 
 
 def _scatter_rows(b: Builder, kind: str, base: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     height, width = base.shape
+    known = all(x.known is not None and x.known.size <= SMALL for x in (base, rows, updates))
+    if known and base.dtype in dtypes.SYMBOLIC:
+        # Unrolled, so that a shape that is edited stays known.
+        def element(row: Any, j: Any) -> Any:
+            value = base[row, j]
+            for i, target in enumerate(targets):
+                value = maths.where(row == target, _COMBINE[kind](value, updates[i, j]), value)
+            return value
+
+        targets = b.ints(rows)
+        return b.compute(base.shape, base.dtype, element, name=f"scatter_{kind}")
+
     description = None if base.dtype in dtypes.COMPLEX else {"op": "scatter", "kind": kind}
     with b.kernel(f"scatter_{kind}", [dims.ceil_divide(width, _STRIP)], description) as k:
         k.take(base, rows, updates)
@@ -183,6 +196,21 @@ def count_rows(b: Builder, rows: Tensor, height: Dim, dtype: str = "int64") -> T
 
 def iota(b: Builder, length: Dim, dtype: str = "int64") -> Tensor:
     return b.compute([length], dtype, lambda i: i, name="iota")
+
+
+def invert(b: Builder, order: Tensor) -> Tensor:
+    """For each position, where a vector holds it, or -1."""
+    return scatter(b, "update", b.full(order.shape, -1, order.dtype), order, iota(b, order.size, order.dtype))
+
+
+def largest(b: Builder, x: Tensor, floor: int) -> Dim:
+    """The greatest of some integers, or `floor` if that is greater."""
+    if x.constant is not None:
+        return int(x.constant.max(initial=floor))
+    excess = b.map(
+        lambda top: maths.maximum(top.astype("int64"), floor) - floor, b.reduce("max", x), dtype="int64"
+    )
+    return b.sizes(b.reshape(excess, [1]), is_size=False)[0] + floor
 
 
 def positions_of(b: Builder, mask: Tensor) -> Tensor:

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from . import dims, dtypes, kernel, maths
+from . import dims, dtypes, indexing, kernel, maths
 from .builder import Builder
 from .dims import Dim
 from .kernel import Local
+from .scan import scan
 from .values import Tensor
 
 # Up to this many of the first in order are found sooner by insertion than by sorting everything.
@@ -56,6 +57,20 @@ def argsort_rows(b: Builder, x: Tensor) -> Tensor:
         return verdict.value > 0
 
     return b.reshape(_merge_sort(b, x, [1, height], precedes), [height])
+
+
+def first_occurrences(b: Builder, x: Tensor) -> Tensor:
+    """For each row of a matrix, the position of the first row that equals it. NaN equals nothing."""
+    height, width = x.shape
+    order = argsort_rows(b, x)
+
+    def start_of_run(i: Any) -> Any:
+        this, previous = order[i], order[maths.maximum(i - 1, 0)]
+        changes = kernel.sum_over([width], "int64", lambda j: (x[this, j] != x[previous, j]).astype("int64"))
+        return maths.where(changes > 0, i, 0)
+
+    starts = scan(b, "max", b.compute([height], "int64", start_of_run, name="run_starts"), 0)
+    return indexing.scatter(b, "update", order, order, indexing.take(b, order, starts))
 
 
 def less(p: Any, q: Any) -> Any:

@@ -64,9 +64,7 @@ def scatter_nd(
 @rule("InvertPermutation")
 def invert_permutation(b: Builder, x: Tensor) -> Tensor:
     b.require_rank(x, 1, what="the permutation")
-    inverse = indexing.scatter(
-        b, "update", b.full(x.shape, -1, x.dtype), x, indexing.iota(b, x.size, x.dtype)
-    )
+    inverse = indexing.invert(b, x)
     b.require_all(b.map(lambda i: i >= 0, inverse, dtype="bool"), "the input is not a permutation")
     return inverse
 

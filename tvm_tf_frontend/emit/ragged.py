@@ -1,0 +1,56 @@
+"""Row splits: row `r` of a ragged tensor holds the values from `splits[r]` up to `splits[r + 1]`."""
+
+from . import indexing
+from .builder import Builder
+from .dims import Dim
+from .scan import scan
+from .sorting import partition_point
+from .values import Tensor
+
+
+def require_sorted(b: Builder, x: Tensor, what: str) -> None:
+    """Raise unless a vector never falls, starting from zero."""
+    rising = b.compute(x.shape, "bool", lambda i: x[i] >= x.get([i - 1], 0), name="is_sorted")
+    b.require_all(rising, f"{what} must be sorted and not negative")
+
+
+def checked_splits(b: Builder, splits: Tensor, count: Dim, *, exact: bool = True) -> Tensor:
+    """The splits as int64, checked to lie within `count` values and, if `exact`, to cover them."""
+    b.require_rank(splits, 1, what="row splits")
+    b.require(splits.size > 0, "row splits must not be empty")
+    splits = b.cast(splits, "int64")
+    require_sorted(b, splits, "row splits")
+
+    def fits() -> object:
+        first, last = splits[0], splits[splits.size - 1]
+        return (first == 0) & (last == count) if exact else last <= count
+
+    b.require_all(
+        b.compute([], "bool", fits, name="splits_fit"), "row splits do not match the number of values"
+    )
+    return splits
+
+
+def splits_from_lengths(b: Builder, lengths: Tensor) -> Tensor:
+    return scan(b, "sum", b.pad(lengths, [(1, 0)]), 0)
+
+
+def row_lengths(b: Builder, splits: Tensor) -> Tensor:
+    return b.compute([splits.size - 1], "int64", lambda r: splits[r + 1] - splits[r], name="row_lengths")
+
+
+def row_ids(b: Builder, splits: Tensor, count: Dim) -> Tensor:
+    """The row of each of the `count` values that the splits cover."""
+    return b.compute(
+        [count],
+        "int64",
+        lambda i: partition_point(splits.size, lambda r: splits[r] <= i) - 1,
+        name="row_ids",
+    )
+
+
+def select_rows(b: Builder, splits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The splits of these rows put one after another, and the position that each value had."""
+    chosen = splits_from_lengths(b, indexing.take(b, row_lengths(b, splits), rows))
+    ids = row_ids(b, chosen, indexing.last_size(b, chosen))
+    return chosen, b.compute(ids.shape, "int64", lambda i: splits[rows[ids[i]]] + i - chosen[ids[i]])

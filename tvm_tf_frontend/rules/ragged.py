@@ -1,0 +1,147 @@
+"""Ops on ragged tensors: nested row splits, outermost first, over a dense tensor of values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..emit import Builder, Dim, Tensor, dims, dtypes, indexing, kernel, maths, operands, ragged
+from ..emit.movement import broadcast_element
+from ..errors import GraphError
+from .registry import rule
+
+
+def _checked_levels(b: Builder, nested: Sequence[Tensor], values: Tensor, *, exact: bool) -> list[Tensor]:
+    b.require(values.rank >= 1, "the values must have rank at least 1")
+    counts = [*(splits.size - 1 for splits in nested[1:]), values.shape[0]]
+    return [
+        ragged.checked_splits(b, splits, n, exact=exact) for splits, n in zip(nested, counts, strict=True)
+    ]
+
+
+def _widest(b: Builder, splits: Tensor) -> Dim:
+    return indexing.largest(b, ragged.row_lengths(b, splits), 0)
+
+
+@rule("RaggedRange")
+def ragged_range(b: Builder, starts: Tensor, limits: Tensor, deltas: Tensor, *, Tsplits: str) -> list[Tensor]:
+    vectors = [x for x in (starts, limits, deltas) if x.rank]
+    shape = vectors[0].shape if vectors else (1,)
+    for x in vectors:
+        b.require_rank(x, 1)
+        shape = b.unify_shapes(shape, x.shape, "starts, limits and deltas must have the same length")
+    starts, limits, deltas = (
+        b.with_shape(x, shape) if x.rank else b.broadcast_to(x, shape) for x in (starts, limits, deltas)
+    )
+    longest = 2**31 - 1
+
+    def length(start: Any, limit: Any, delta: Any) -> Any:
+        if starts.dtype in dtypes.INTEGERS:
+            steps = -((start.astype("int64") - limit) // delta)
+        else:
+            steps = maths.ceil((limit - start) / delta)
+        return maths.where((delta != 0) & (steps <= longest), maths.maximum(steps, 0), -1).astype("int64")
+
+    lengths = b.map(length, starts, limits, deltas, dtype="int64")
+    b.require_all(b.map(lambda n: n >= 0, lengths, dtype="bool"), "a delta is zero, or a range is too long")
+    splits = ragged.splits_from_lengths(b, lengths)
+    count = indexing.last_size(b, splits)
+    with b.kernel("ragged_range", shape) as k:
+        values, value = k.output([count], starts.dtype), kernel.Local(starts[k.index])
+        with kernel.loop(lengths[k.index]) as i:
+            values[splits[k.index] + i] = value.value
+            value.value += deltas[k.index]  # repeated addition, as in TensorFlow
+    return [b.cast(splits, Tsplits), values.tensor]
+
+
+@rule("RaggedGather")
+def ragged_gather(
+    b: Builder, nested: list[Tensor], values: Tensor, indices: Tensor, *, OUTPUT_RAGGED_RANK: int
+) -> list[Tensor]:
+    b.require(
+        indices.rank >= 1 and indices.rank - 1 + len(nested) == OUTPUT_RAGGED_RANK,
+        "OUTPUT_RAGGED_RANK does not suit the operands",
+    )
+    levels = _checked_levels(b, nested, values, exact=False)
+    b.require_in_range(indices, levels[0].size - 1)
+    gathered = [
+        b.multiply(indexing.iota(b, dims.product(indices.shape[:axis]) + 1), indices.shape[axis])
+        for axis in range(1, indices.rank)
+    ]
+    rows = b.reshape(indices, [indices.size])
+    for level in levels:
+        splits, rows = ragged.select_rows(b, level, rows)
+        gathered.append(splits)
+    return [*(b.cast(splits, nested[0].dtype) for splits in gathered), indexing.take(b, values, rows)]
+
+
+@rule("RaggedTensorToSparse")
+def ragged_tensor_to_sparse(b: Builder, nested: list[Tensor], values: Tensor) -> list[Tensor]:
+    levels = _checked_levels(b, nested, values, exact=True)
+    counts = [*(splits.size - 1 for splits in levels[1:]), values.shape[0]]
+    parents = [ragged.row_ids(b, splits, count) for splits, count in zip(levels, counts, strict=True)]
+
+    def coordinate(i: Any, axis: Any) -> Any:
+        position, *inner = maths.unravel(i, values.shape)
+        for splits, rows in zip(reversed(levels), reversed(parents), strict=True):
+            inner.insert(0, position - splits[rows[position]])
+            position = rows[position]
+        return maths.pick(axis, [position, *inner])
+
+    shape = [levels[0].size - 1, *(_widest(b, splits) for splits in levels), *values.shape[1:]]
+    indices = b.compute([values.size, len(shape)], "int64", coordinate)
+    return [indices, b.reshape(values, [values.size]), b.constant(shape, "int64")]
+
+
+@rule("RaggedTensorToTensor")
+def ragged_tensor_to_tensor(
+    b: Builder,
+    shape: Tensor,
+    values: Tensor,
+    default: Tensor,
+    partitions: list[Tensor],
+    *,
+    row_partition_types: Sequence[str],
+) -> Tensor:
+    levels = _checked_levels(b, _as_splits(b, partitions, row_partition_types), values, exact=False)
+    depth, inner = len(levels) + 1, values.shape[1:]
+    given = (
+        operands.vector(b, shape, depth + len(inner), "shape") if shape.rank else [-1] * (depth + len(inner))
+    )
+    for size, actual in zip(given[depth:], inner, strict=True):
+        b.require(dims.any_of([size < 0, dims.equal(size, actual)]), "shape does not suit the values")
+    outer = [dims.select(given[0] < 0, levels[0].size - 1, given[0])] + [
+        size if dims.proves(size >= 0) else dims.select(size < 0, _widest(b, splits), size)
+        for size, splits in zip(given[1:], levels, strict=False)
+    ]
+    b.unify_shapes(b.broadcast_shapes(inner, default.shape), inner, "the default must broadcast to a value")
+
+    def element(position: Any, *i: Any) -> Any:
+        for splits, column in zip(levels, i, strict=False):
+            inside = splits.get([position], 0) + column
+            position = maths.where((position >= 0) & (inside < splits.get([position + 1], 0)), inside, -1)
+        return values.get([position, *i[depth - 1 :]], broadcast_element(default, i[depth - 1 :], inner))
+
+    return b.compute(operands.sizes(b, [*outer, *inner]), values.dtype, element)
+
+
+def _as_splits(b: Builder, partitions: Sequence[Tensor], types: Sequence[str]) -> list[Tensor]:
+    b.require(len(partitions) == len(types), "there must be one type for each partition")
+    levels: list[Tensor] = []
+    height: Dim | None = None  # of the next level, where the one before it tells
+    for partition, kind in zip(partitions, types, strict=True):
+        if kind == "FIRST_DIM_SIZE" and height is None and not levels:
+            height = b.size(b.integer(partition))
+        elif kind == "ROW_SPLITS":
+            levels.append(partition)
+            height = None
+        elif kind == "VALUE_ROWIDS" and (levels or height is not None):
+            b.require_rank(partition, 1, what="row ids")
+            if height is None:
+                height = b.size(b.integer(b.reduce("max", levels[-1])))
+            ragged.require_sorted(b, partition, "row ids")
+            b.require_in_range(partition, height, "a row id")
+            levels.append(ragged.splits_from_lengths(b, indexing.count_rows(b, partition, height)))
+            height = partition.size
+        else:
+            raise GraphError(f"row_partition_types {list(types)} are not valid")
+    b.require(bool(levels), "there must be a row partition")
+    return levels
