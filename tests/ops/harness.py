@@ -83,6 +83,8 @@ class Case:
     tolerance: float | None = None
     # In place of comparing values, for random ops: `check(ours, tensorflows)`, each a list of arrays.
     check: object = None
+    # What TensorFlow runs in place of `build`, where it has no CPU kernel: the same in other ops.
+    reference: object = None
     results: dict = field(default_factory=dict)
 
     @property
@@ -163,7 +165,8 @@ def _run_batch(cases, mode):
 def run_cases(cases, engine, unknown):
     """For each case, our outputs and TensorFlow's."""
     graph, feeds, outputs = _graph_of(cases, unknown)
-    expected = _run_tensorflow(graph, feeds, outputs)
+    runnable = _graph_of(cases, unknown, references=True) if any(c.reference for c in cases) else None
+    expected = _run_tensorflow(*runnable or (graph, feeds, outputs))
     actual = iter(run_compiled(graph.as_graph_def(), feeds, list(itertools.chain(*outputs)), engine))
     return [([next(actual) for _ in group], [np.asarray(x) for x in group]) for group in expected]
 
@@ -181,7 +184,7 @@ def check_raises(case, engine, unknown):
     assert not isinstance(error.value, NotImplementedError), error.value
 
 
-def _graph_of(cases, unknown):
+def _graph_of(cases, unknown, references=False):
     feeds, outputs = {}, []
     with tf.Graph().as_default() as graph:
         for number, case in enumerate(cases):
@@ -191,9 +194,10 @@ def _graph_of(cases, unknown):
                     tf.compat.v1.placeholder(array.dtype, shape)
                     for array, shape in zip(case.arrays, case.shapes(unknown), strict=True)
                 ]
-                outputs.append([tf.identity(x).name for x in tf.nest.flatten(case.build(*placeholders))])
+                build = (references and case.reference) or case.build
+                outputs.append([tf.identity(x).name for x in tf.nest.flatten(build(*placeholders))])
             feeds.update({p.name: array for p, array in zip(placeholders, case.arrays, strict=True)})
-            assert case.op in _ops_in(graph, first_node), f"the case has no {case.op} node"
+            assert references or case.op in _ops_in(graph, first_node), f"the case has no {case.op} node"
     return graph, feeds, outputs
 
 
@@ -208,6 +212,7 @@ def _run_tensorflow(graph, feeds, outputs):
     config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1)
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     with tf.compat.v1.Session(graph=graph, config=config) as session:
+        session.run(graph.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS))
         return session.run(outputs, feeds)
 
 
