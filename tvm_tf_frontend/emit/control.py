@@ -63,11 +63,11 @@ class Control(Arithmetic):
         resources = self._thread_state(live)
         columns = list(zip(*(outcome.values for outcome in live), strict=True))
         kinds = [None if self._is_settled(column) else self._join(column) for column in columns]
-        arms = [self._arm(outcome, kinds) for outcome in outcomes]
+        arms = [self._arm(*pair, kinds) for pair in zip(("then", "else"), outcomes, strict=True)]
         boxes = self.bind(relax.If(self._test_expr(test), *arms))
         positions = iter(range(len(kinds)))
         values = [
-            kind.unbox(self, self.bind(relax.TupleGetItem(boxes, next(positions)))) if kind else column[0]
+            kind.unbox(self, field(self, boxes, next(positions))) if kind else column[0]
             for kind, column in zip(kinds, columns, strict=True)
         ]
         return self._store_state(resources, values)
@@ -178,7 +178,7 @@ class Control(Arithmetic):
         depth = self.scope.depth
         return lambda dim: None if any(self.home(s).depth > depth for s in dims.symbols([dim])) else dim
 
-    def _arm(self, outcome: _Outcome, kinds: Sequence[Kind | None]) -> relax.SeqExpr:
+    def _arm(self, side: str, outcome: _Outcome, kinds: Sequence[Kind | None]) -> relax.SeqExpr:
         with self.inside(outcome.scope):
             if outcome.error:
                 boxes = [self.null() for kind in kinds if kind]
@@ -186,7 +186,14 @@ class Control(Arithmetic):
                 boxes = [
                     kind.box(self, value) for kind, value in zip(kinds, outcome.values, strict=True) if kind
                 ]
-            return self.sequence(outcome.scope, self.bind(relax.Tuple(boxes)))
+            result = self.bind(relax.Tuple(boxes))
+        if not outcome.scope.allocates:
+            return self.sequence(outcome.scope, result)
+        # In a function of its own, or TVM's memory planner would reuse its storage after the branch,
+        # and crash when the other one was taken.
+        function, arguments = self.outline(outcome.scope, result, f"{self.node_name}/{side}")
+        with self.inside(Scope(self.scope)) as call:
+            return self.sequence(call, self.bind(function(*arguments)))
 
     # Loops
 
@@ -248,19 +255,10 @@ class Control(Arithmetic):
         with self.inside(scope):
             test = self._test_expr(self._as_test(going))
             boxes = [kind.box(self, value) for kind, value in zip(kinds, values, strict=True)]
-            body = self.module.normalize(self.sequence(scope, self.bind(relax.Tuple([test, *boxes]))))
-        parameters, arguments = list(scope.parameters.values()), list(scope.parameters)
-        if scope.symbols:
-            sizes = self.shape_expr([dims.of(symbol) for symbol in scope.symbols])
-            parameters.insert(0, relax.Var(f"{scope.name}/sizes", relax.ShapeType(sizes.values)))
-            arguments.insert(0, sizes)
-        # With new variables, since each function must have symbols of its own.
-        function = relax.utils.copy_with_new_vars(
-            relax.Function([state, *parameters], body, ANY, is_pure=False)
-        )
-        names = tuple(parameter.name for parameter in scope.parameters.values())
+            result = self.bind(relax.Tuple([test, *boxes]))
+        names = tuple(parameter.name for parameter in scope.captured.values())
         self.loops[scope.name] = Loop(scope.name, names, tuple(dict.fromkeys(scope.hoisted)))
-        step = self.add_function(function.with_attr("loop", scope.name), scope.name)
+        step, arguments = self.outline(scope, result, scope.name, state)
         return self.bind(relax.op.make_closure(step, arguments))
 
 

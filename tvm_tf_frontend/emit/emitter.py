@@ -1,7 +1,8 @@
 """The builder's lowest layer: Relax bindings, symbols and run-time checks."""
 
+import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +11,7 @@ from tvm import relax, tirx
 
 from . import dims, dtypes
 from .dims import Dim, Sym, Symbol
-from .scope import LoopScope, Scope
+from .scope import Scope
 from ..errors import CHECK_CLOSE, CHECK_OPEN, GraphError
 from ..tir.writer import int64
 
@@ -115,20 +116,34 @@ class Emitter:
         """`var` as the current function sees it."""
         source = self._sources.get(var, var.name)
         self._capture_symbols(self._symbols_of[var])
-        seen = var
-        for loop in reversed(self._loops_below(self._homes[var])):
-            if seen not in loop.parameters:
-                loop.parameters[seen] = relax.Var(f"{loop.name}/{source}", var.ty)
-            seen = loop.parameters[seen]
-        return seen
+        for scope in reversed(self._scopes_below(self._homes[var])):
+            var = scope.capture(var, source)
+        return var
 
-    def _loops_below(self, home: Scope) -> list[LoopScope]:
-        return [s for s in self.scope.lineage() if isinstance(s, LoopScope) and s.depth > home.depth]
+    def outline(
+        self, scope: Scope, result: relax.Expr, name: str, *own: relax.Var
+    ) -> tuple[relax.GlobalVar, list[relax.Expr]]:
+        """A finished scope as a function of `own` and of what it captured, and the arguments for that."""
+        parameters, arguments = list(scope.captured.values()), list(scope.captured)
+        if scope.symbols:
+            sizes = self.shape_expr([dims.of(symbol) for symbol in scope.symbols])
+            parameters.insert(0, relax.Var(f"{name}/sizes", relax.ShapeType(sizes.values)))
+            arguments.insert(0, sizes)
+        body = self.module.normalize(self.sequence(scope, result))
+        function = relax.Function([*own, *parameters], body, ANY, is_pure=False)
+        # With new variables, since each function must have its own. The attribute keeps it apart
+        # from an equal function of another name.
+        return self.add_function(
+            relax.utils.copy_with_new_vars(function).with_attr("name", name), name
+        ), arguments
 
-    def _capture_symbols(self, symbols: Any) -> None:
-        for symbol in symbols:
-            for loop in self._loops_below(self._homes[symbol]):
-                loop.symbols[symbol] = None
+    def _scopes_below(self, home: Scope) -> list[Scope]:
+        return list(itertools.takewhile(lambda scope: scope.depth > home.depth, self.scope.lineage()))
+
+    def _capture_symbols(self, symbols: Iterable[Symbol]) -> None:
+        for symbol in sorted(symbols, key=hash):
+            for scope in self._scopes_below(self._homes[symbol]):
+                scope.symbols[symbol] = None
 
     # Symbols
 

@@ -33,7 +33,8 @@ class Stream:
     def words(self, offset: Any) -> list[Scalar]:
         """The four uint32 at `offset` past the counter."""
         low = self.low + scalar(offset, "uint64")
-        x = [*_halves(low), *_halves(self.high + (low < self.low).astype("uint64"))]
+        carry = (self.low & ~low) >> 63  # the offset is below 2**63
+        x = [*_halves(low), *_halves(self.high + carry)]
         key = _halves(self.key)
         for _ in range(10):
             (low0, high0), (low1, high1) = (

@@ -54,6 +54,9 @@ class Scalar:
             return Complex(self.astype(dtypes.real(dtype)), scalar(0, dtypes.real(dtype)))
         if dtype == "bool":
             return self != 0
+        if self.literal is not None:  # TVM folds this too, and refuses to wrap
+            with np.errstate(all="ignore"):
+                return scalar(np.asarray(self.literal, self.dtype).astype(dtype).item(), dtype)
         if self.is_float and dtype in dtypes.INTEGERS and dtype not in ("int32", "int64", "uint64"):
             # Out of range, LLVM may do anything; TensorFlow's kernels wrap.
             return self.astype("int64" if dtype == "uint32" else "int32").astype(dtype)

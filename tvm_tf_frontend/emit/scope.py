@@ -18,6 +18,13 @@ class Scope:
         self.memo: ChainMap[Any, Any] = parent.memo.new_child() if parent else ChainMap()
         # What each resource holds at this point.
         self.state: ChainMap[Any, Any] = parent.state.new_child() if parent else ChainMap()
+        # What it uses from outside, should it become a function. Variables map to their names in here.
+        self.captured: dict[relax.Var, relax.Var] = {}
+        self.symbols: dict[Symbol, None] = {}
+        self.allocates = False
+
+    def capture(self, var: relax.Var, source: str) -> relax.Var:
+        return self.captured.setdefault(var, var)
 
     def lineage(self) -> Iterator["Scope"]:
         """This scope, then those around it."""
@@ -43,6 +50,10 @@ class LoopScope(Scope):
     def __init__(self, parent: Scope, name: str) -> None:
         super().__init__(parent)
         self.name = name
-        self.parameters: dict[relax.Var, relax.Var] = {}
-        self.symbols: dict[Symbol, None] = {}
         self.hoisted: list[str] = []
+
+    def capture(self, var: relax.Var, source: str) -> relax.Var:
+        if var not in self.captured:
+            prefix = self.name + "/"
+            self.captured[var] = relax.Var(prefix + source.removeprefix(prefix), var.ty)
+        return self.captured[var]

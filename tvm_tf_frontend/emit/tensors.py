@@ -86,6 +86,7 @@ class TensorEmitter(Emitter):
     def op(self, call: relax.Expr, shape: Sequence[Dim], dtype: str) -> Tensor:
         """The result of a Relax operator over `expr`s, given the shape that it is sure to have."""
         shape = tuple(self.size(size) for size in shape)
+        self.scope.allocates = True
         return self.typed(self.bind(call, list(dims.symbols(shape))), shape, dtype)
 
     def typed(self, var: relax.Var, shape: Sequence[Dim], dtype: str) -> Tensor:
@@ -142,6 +143,7 @@ class TensorEmitter(Emitter):
 
     def _launch(self, kernel: Kernel, name: str, description: Mapping[str, Any]) -> None:
         function, scalars = kernel.finish(description)
+        self.scope.allocates = True
         operands = [*map(self.expr, kernel.inputs), *map(self.prim, scalars)]
         types = [self.tensor_type(out.shape, out.dtype) for out in kernel.outputs]
         if kernel.updated:

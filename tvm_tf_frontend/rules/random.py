@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..emit import Builder, Dim, Tensor, dims, dtypes, maths, philox
+from ..emit import Builder, Dim, Tensor, dims, dtypes, indexing, maths, philox, sorting
 from ..emit.kernel import Local, loop, when
 from ..emit.philox import Stream
 from .registry import rule
@@ -105,6 +105,14 @@ def _integers(b: Builder, shape: Tensor, low: Tensor, high: Tensor, source: Sour
         return start + stream.bits(index, width) % (end - start)
 
     return sample(b, sizes, low.dtype, source, draw)
+
+
+@rule("RandomShuffle", limits=UNSEEDED)
+def shuffle(b: Builder, x: Tensor, *, seed: int, seed2: int) -> Tensor:
+    if x.rank == 0:
+        return x
+    keys = sample(b, x.shape[:1], "float64", fresh(b), Stream.uniform)
+    return indexing.take(b, x, sorting.argsort(b, keys))
 
 
 @rule("Multinomial", limits=UNSEEDED)

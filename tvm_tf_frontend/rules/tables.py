@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..emit import Builder, Tensor, dtypes, maths
-from ..emit.kernel import fold
+from ..emit import Builder, Tensor, dtypes, maths, sorting
 from ..emit.values import Table
 from ..errors import GraphError, UnsupportedError
 from .registry import rule
@@ -37,14 +36,9 @@ def find(b: Builder, table: Table, queries: Tensor, default: Tensor) -> Tensor:
     keys, values = b.constant(table.keys), b.constant(table.values)
     if not table.keys.size:
         return b.broadcast_to(default, queries.shape)
-    last, steps = table.keys.size - 1, table.keys.size.bit_length()
 
     def look_up(query: Any, otherwise: Any) -> Any:
-        def narrow(found: Any, step: Any) -> Any:
-            probe = maths.minimum(found + (1 << (steps - 1 - step)), last)
-            return maths.where(keys[probe] <= query, probe, found)
-
-        position = fold([steps], maths.scalar(0), narrow)
+        position = sorting.partition_point(keys.size - 1, lambda i: keys[i] < query)
         return maths.where(keys[position] == query, values[position], otherwise)
 
     return b.map(look_up, queries, default, dtype=values.dtype)

@@ -1,11 +1,13 @@
 """Variables, both resources and refs. A variable's value is threaded through the graph by the builder."""
 
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..emit import Builder, Tensor
+from ..emit import Builder, Tensor, indexing
 from ..emit.values import Variable
 from ..errors import GraphError, UnsupportedError
 from ..graph.ir import Shape
@@ -34,6 +36,19 @@ def read(b: Builder, variable: Variable, *, dtype: str) -> Tensor:
     if variable.dtype != dtype:
         raise GraphError(f"variable '{variable.name}' holds {variable.dtype}, not {dtype}")
     return b.read(variable)
+
+
+@rule("ResourceGather", any_value=True)
+def gather(
+    b: Builder, variable: Variable, indices: Tensor, *, batch_dims: int, validate_indices: bool
+) -> Tensor:
+    axis = batch_dims + indices.rank if batch_dims < 0 else batch_dims
+    return indexing.gather(b, b.read(variable), indices, axis, axis)
+
+
+@rule("ResourceGatherNd", any_value=True)
+def gather_nd(b: Builder, variable: Variable, indices: Tensor) -> Tensor:
+    return indexing.gather_nd(b, b.read(variable), indices)
 
 
 @rule("VariableShape", any_value=True)
@@ -70,7 +85,7 @@ def assign_ref(b: Builder, variable: Variable, value: Tensor, *, validate_shape:
     return variable
 
 
-def update_rules(ref_op: str, resource_op: str, update: Callable[..., Tensor]) -> None:
+def _update_rules(ref_op: str, resource_op: str, update: Callable[..., Tensor]) -> None:
     """Register both spellings of an op that sets a variable to `update(b, value, *operands)`."""
 
     @rule(ref_op, any_value=True)
@@ -88,10 +103,36 @@ def _like(b: Builder, value: Tensor, delta: Tensor) -> Tensor:
     return b.with_shape(delta, value.shape, "the update must have the variable's shape")
 
 
-update_rules("AssignAdd", "AssignAddVariableOp", lambda b, value, delta: b.add(value, _like(b, value, delta)))
-update_rules(
+_update_rules(
+    "AssignAdd", "AssignAddVariableOp", lambda b, value, delta: b.add(value, _like(b, value, delta))
+)
+_update_rules(
     "AssignSub", "AssignSubVariableOp", lambda b, value, delta: b.subtract(value, _like(b, value, delta))
 )
+
+
+def _scatter_rows(kind: str, b: Builder, value: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
+    b.require(value.rank > 0, "a scalar has no rows")
+    b.require_in_range(rows, value.shape[0])
+    if updates.rank == 0:
+        updates = b.broadcast_to(updates, [*rows.shape, *value.shape[1:]])
+    return _scatter(indexing.scatter, kind, b, value, rows, updates)
+
+
+def _scatter(
+    scatter: Callable[..., Tensor], kind: str, b: Builder, value: Tensor, at: Tensor, updates: Tensor
+) -> Tensor:
+    if kind == "Sub":
+        return scatter(b, "add", value, at, b.map(operator.neg, updates))
+    return scatter(b, kind.lower(), value, at, updates)
+
+
+for _kind in ("Update", "Add", "Sub", "Mul", "Min", "Max"):
+    _update_rules(f"Scatter{_kind}", f"ResourceScatter{_kind}", partial(_scatter_rows, _kind))
+for _kind in ("Update", "Add", "Sub"):
+    _update_rules(
+        f"ScatterNd{_kind}", f"ResourceScatterNd{_kind}", partial(_scatter, indexing.scatter_nd, _kind)
+    )
 
 
 def _declare(b: Builder, dtype: str, shape: Shape, value: np.ndarray | None, *, is_ref: bool) -> Any:

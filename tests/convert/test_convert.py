@@ -1,0 +1,92 @@
+"""The converter as a whole: its errors, users' rules, and the module that it returns."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tvm
+from tvm import relax
+
+import tvm_tf_frontend as ttf
+from tvm_tf_frontend.emit import maths
+
+from ..ops.harness import assert_same, floats
+
+SOME = tf.TensorSpec([None, 4])
+
+
+def graph_of(function, *specs):
+    with tf.Graph().as_default() as graph:
+        tf.identity(
+            function(*(tf.compat.v1.placeholder(s.dtype, s.shape, f"x{n}") for n, s in enumerate(specs))), "y"
+        )
+    return graph.as_graph_def()
+
+
+def test_all_unsupported_ops_are_listed_in_one_error():
+    def function(x):
+        q = tf.linalg.qr(tf.linalg.qr(x, name="first").q).q
+        return tf.cond(x[0, 0] > 0, lambda: tf.linalg.svd(q, compute_uv=False), lambda: q[0])
+
+    with pytest.raises(ttf.Error, match=r"(?s)Qr: 2 nodes, such as 'first'.*Svd: 1 node,"):
+        ttf.from_tensorflow(graph_of(function, SOME))
+
+
+def test_an_op_without_a_rule_is_folded_when_constant():
+    graph = graph_of(lambda x: x * tf.strings.to_number("2.5"), SOME)
+    assert ttf.compile(graph)(np.ones([1, 4], "float32")).tolist() == [[2.5] * 4]
+
+
+def test_a_rule_serves_an_op_that_tensorflow_does_not_know():
+    graph = graph_of(lambda x: tf.negative(x, "custom"), SOME)
+    node = next(node for node in graph.node if node.name == "custom")
+    node.op, node.attr["limit"].f = "ClampedExp", 0.5
+
+    def clamped_exp(b, x, *, limit):
+        return b.map(lambda value: maths.exp(maths.minimum(value, limit)), x)
+
+    x = floats(3, 4)
+    assert_same([ttf.compile(graph, rules={"ClampedExp": clamped_exp})(x)], [np.exp(np.minimum(x, 0.5))])
+
+
+def test_an_attribute_that_a_rule_ignores_is_refused():
+    graph = graph_of(lambda x: tf.nn.leaky_relu(x, 0.3, name="leaky"), SOME)
+    with pytest.raises(ttf.Error, match=r"node 'leaky' \(LeakyRelu\): attribute alpha"):
+        ttf.from_tensorflow(graph, rules={"LeakyRelu": lambda b, x: x})
+
+
+def test_a_failed_check_names_the_node_and_leaves_the_model_usable():
+    model = ttf.compile(graph_of(lambda x, y: tf.add(x, y, "sum"), SOME, SOME))
+    with pytest.raises(ttf.Error, match=r"node 'sum' \(AddV2\): incompatible shapes"):
+        model(floats(2, 4), floats(3, 4))
+    assert model(floats(1, 4), floats(3, 4)).shape == (3, 4)
+
+
+def test_named_dims_need_no_checks():
+    graph = graph_of(lambda x, y: tf.reshape(x + y, [tf.shape(x)[0], -1, 2]), SOME, SOME)
+    module, _ = ttf.from_tensorflow(graph, shape={"x0": ["batch", 4], "x1": ["batch", 4]})
+    calls = [binding.value for block in module["main"].body.blocks for binding in block.bindings]
+    assert [call.op.name for call in calls] == ["relax.add", "relax.reshape"]
+
+
+def test_weights_can_be_parameters():
+    weights, x = floats(4, 2), floats(3, 4)
+    module, params = ttf.from_tensorflow(
+        graph_of(lambda x: x @ tf.constant(weights, name="w"), SOME), keep_params_in_input=True
+    )
+    assert list(params) == ["w"]
+    assert module["main"].attrs["num_input"] == 1
+    main = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
+    assert_same([main(tvm.runtime.tensor(x), params["w"]).numpy()], [x @ weights])
+
+
+def test_tvms_own_fusing_pipeline_takes_the_module():
+    def function(x, y):
+        rows = tf.concat([x, tf.nn.relu(y)], 1)
+        return tf.map_fn(lambda row: tf.tanh(row) * 2, rows)
+
+    module, _ = ttf.from_tensorflow(graph_of(function, SOME, SOME))
+    target = tvm.target.Target("llvm")
+    built = tvm.compile(module, target, relax_pipeline=relax.get_default_pipeline(target))
+    x, y = floats(3, 4), floats(3, 4)
+    result = relax.VirtualMachine(built, tvm.cpu())["main"](tvm.runtime.tensor(x), tvm.runtime.tensor(y))
+    assert_same([result.numpy()], [function(x, y).numpy()])

@@ -1,0 +1,56 @@
+"""Symbolic arithmetic gives what the same arithmetic on numbers gives."""
+
+import operator
+
+import tvm
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tvm import tirx
+
+from tvm_tf_frontend.emit import dims
+
+SYMBOLS = [dims.Symbol(name) for name in "nm"]
+n, m = map(dims.of, SYMBOLS)
+BINARY = [
+    operator.add,
+    operator.sub,
+    operator.mul,
+    operator.lt,
+    operator.ge,
+    dims.equal,
+    dims.minimum,
+    dims.maximum,
+]
+
+leaves = st.sampled_from(["n", "m"]) | st.integers(-6, 6)
+divisors = st.sampled_from([-3, 1, 2, 3, 4, 6])
+trees = st.recursive(
+    leaves,
+    lambda parts: (
+        st.tuples(st.sampled_from(BINARY), parts, parts)
+        | st.tuples(st.sampled_from([operator.floordiv, operator.mod]), parts, divisors)
+    ),
+    max_leaves=8,
+)
+
+
+def evaluate(tree, names):
+    if isinstance(tree, tuple):
+        return tree[0](*(evaluate(part, names) for part in tree[1:]))
+    return names.get(tree, tree)
+
+
+@settings(derandomize=True, max_examples=400, deadline=None, database=None)
+@given(trees, st.integers(0, 9), st.integers(0, 9))
+def test_agrees_with_integers(tree, a, b):
+    expected, symbolic = evaluate(tree, {"n": a, "m": b}), evaluate(tree, {"n": n, "m": m})
+    values = {n: tirx.IntImm("int64", a), m: tirx.IntImm("int64", b)}
+    assert tvm.sym.Analyzer().simplify(dims.to_tir(symbolic, values.get)).value == expected
+    low, high = dims.bounds(symbolic)
+    assert low <= expected <= high
+
+
+def test_reshape_arithmetic_cancels():
+    assert (n * m * 768) // (n * 12 * 64) == m
+    assert dims.ceil_divide(dims.ceil_divide(n, 2), 2) == dims.ceil_divide(n, 4)
+    assert dims.equal(n * (m + 1), n + m * n) is True
