@@ -262,8 +262,10 @@ _TIR: dict[str, Callable[..., tirx.Expr]] = {
     "floordiv": _tir_floor_divide,
     "min": tirx.Min,
     "max": tirx.Max,
-    "is_negative": lambda x: tirx.Select(tirx.LT(x, int64(0)), int64(1), int64(0)),
-    "is_zero": lambda x: tirx.Select(tirx.EQ(x, int64(0)), int64(1), int64(0)),
+    # With bit operations, into which TVM's simplifier does not look: over nested comparisons it takes
+    # exponential time.
+    "is_negative": lambda x: tirx.bitwise_and(tirx.shift_right(x, int64(63)), int64(1)),
+    "is_zero": lambda x: tirx.Cast("int64", tirx.EQ(tirx.bitwise_or(x, int64(0)), int64(0))),
     "select": lambda condition, a, b: tirx.Select(tirx.NE(condition, int64(0)), a, b),
 }
 
