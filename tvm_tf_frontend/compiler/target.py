@@ -7,6 +7,7 @@ import tvm
 from tvm.target import Target, codegen
 
 from ..errors import UsageError
+from ..runtime.machine import why_no_gpu
 
 _X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
 _NAMED_CPUS = {
@@ -23,7 +24,8 @@ def resolve_target(target: str | Mapping[str, Any] | Target, arch: str | None = 
         if target in ("llvm", "cpu"):
             return _named_cpu(arch) if arch else _this_cpu()
         if target == "cuda":
-            return Target({"kind": "cuda", "arch": arch or _gpu_arch()}, host=_this_cpu())
+            # The host only launches kernels, so any CPU of this family will do.
+            return Target({"kind": "cuda", "arch": arch or _gpu_arch()}, host="llvm")
         if isinstance(target, str):
             return _named_cpu(target) if target in _NAMED_CPUS else Target(target)
         return Target(dict(target))
@@ -49,7 +51,6 @@ def _named_cpu(name: str) -> Target:
 
 
 def _gpu_arch() -> str:
-    device = tvm.cuda(0)
-    if not device.exist:
-        raise UsageError("There is no GPU here to ask for its architecture. Name one, such as arch='sm_90'.")
-    return "sm_" + device.compute_version.replace(".", "")
+    if reason := why_no_gpu():
+        raise UsageError(f"Name the GPU to compile for, such as arch='sm_90': {reason}.")
+    return "sm_" + tvm.cuda(0).compute_version.replace(".", "")

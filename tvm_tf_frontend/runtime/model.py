@@ -38,7 +38,7 @@ class Model:
         self._takes_turns |= bool(interface.host and interface.host["mutable"])
         self._turn = threading.RLock() if library.manifest.machine.device == "cpu" else _GPU_TURN
         with self._turn:
-            self._idle = [] if _why_not_here(library.manifest) else [Session(self._program)]
+            self._idle = [] if why_not_here(library.manifest) else [Session(self._program)]
 
     @property
     def manifest(self) -> Manifest:
@@ -116,7 +116,7 @@ class Model:
 
     @cached_property
     def _program(self) -> Program:
-        if reason := _why_not_here(self.manifest):
+        if reason := why_not_here(self.manifest):
             raise RunError(f"This model can be saved, but not run here: {reason}.")
         return Program(self._library, self._threads)
 
@@ -143,12 +143,12 @@ class Model:
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
     """Load what `Model.save` wrote. It is native code, so load only files that you trust."""
     library = Library.read(path)
-    if reason := _why_not_here(library.manifest):
+    if reason := why_not_here(library.manifest):
         raise LoadError(f"{os.fspath(path)} cannot run here: {reason}.")
     return Model(library, threads)
 
 
-def _why_not_here(manifest: Manifest) -> str | None:
+def why_not_here(manifest: Manifest) -> str | None:
     if manifest.tvm_version != native.tvm_version():
         return (
             f"it was compiled with TVM {manifest.tvm_version}, and this is TVM {native.tvm_version()}. "

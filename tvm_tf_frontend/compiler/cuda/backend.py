@@ -1,0 +1,133 @@
+"""The GPU's half of compiling a module."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+from ...errors import BuildError, UsageError
+from ...runtime.machine import this_architecture
+from ...tir.writer import int64
+from .. import graph, loops, scalar
+from ..calls import Launch
+from ..fuse import Kernel
+from ..graph import Conv, Graph, MatMul, Node
+from ..options import Options
+from . import algorithms, maps, products, toolkit
+from .routine import Unit
+
+# The calls, other than of kernels, that neither keep a tensor nor return one. The converter's checks are these.
+_CHECKS = ("vm.builtin.match_shape", "vm.builtin.read_if_cond", "ffi.Shape")
+
+
+class Backend:
+    def __init__(self, target: tvm.target.Target, options: Options) -> None:
+        self.toolkit, self.options, self.arch = toolkit.find(), options, str(target.attrs["arch"])
+        self.host = target.host or tvm.target.Target("llvm")
+        self.toolkit.check(self.arch)
+        if options.precision == "tf32" and int(self.arch.removeprefix("sm_").rstrip("af")) < 80:
+            raise UsageError(f"precision='tf32' needs sm_80 or later, not {self.arch}.")
+        if not str(self.host.attrs.get("mtriple", this_architecture())).startswith(this_architecture()):
+            raise BuildError("A model for CUDA must be compiled on the kind of CPU that will drive the GPU.")
+        self._unit = Unit()
+
+    def lower(self, nodes: Graph) -> Graph:
+        def rule(node: Node, readers: Any) -> Node | None:
+            is_product = isinstance(node, MatMul | Conv)
+            if is_product and any(0 in x.shape for x in (node, *node.inputs)):
+                return graph.compute(node.shape, lambda *_: scalar.const(0, node.dtype))
+            return None
+
+        return graph.rewrite(nodes, rule)
+
+    def launches(self, kernel: Kernel) -> Sequence[Launch]:
+        """The first does the bulk of the work."""
+        body = scalar.replace_loads(
+            kernel.body, lambda x: scalar.load(kernel.inputs[x.data], x.args, x.dtype)
+        )
+        axes = loops.axes_among(loops.positions(kernel.domain))
+        work = maps.Work(axes, body, kernel.address, kernel.offset, kernel.output)
+        if kernel.anchor:
+            routines = products.generate(kernel.anchor, work, self.options.precision)
+        else:
+            routines = maps.generate(work)
+        return [made.launch(self._unit.add(made.routine, label)) for label, made in routines]
+
+    def take_functions(self, kernels: dict[str, dict[str, Any]]) -> tvm.transform.Pass:
+        """Puts a routine in place of each PrimFunc that is left, in `kernels` too. Follows CallTIRRewrite."""
+        return tvm.transform.module_pass(
+            lambda mod, _: self._take_functions(mod, kernels), 0, "TakeFunctions"
+        )
+
+    def capture_graphs(self) -> tvm.transform.Pass:
+        """Has a model of fixed shapes replay its kernels as CUDA graphs. Follows memory planning."""
+        return tvm.transform.module_pass(lambda mod, _: self._capture_graphs(mod), 0, "CaptureGraphs")
+
+    def compile(self) -> toolkit.Object | None:
+        if not self._unit.names:
+            return None
+        code = self.toolkit.compile(self._unit.source(), self.arch, fast_math=self.options.fast_math)
+        return toolkit.Object(code, (str(self.toolkit.runtime), "-lstdc++"))
+
+    def _take_functions(self, mod: tvm.IRModule, kernels: dict[str, dict[str, Any]]) -> tvm.IRModule:
+        functions = dict(mod.functions_items())
+        taken = {}
+        for var, function in mod.functions_items():
+            if isinstance(function, tirx.PrimFunc) and not function.attrs.get("tirx.is_host_func"):
+                routine = algorithms.translate(var.name_hint, functions.pop(var))
+                name = self._unit.add(routine, var.name_hint.removeprefix("tf_"))
+                taken[var] = name, function, routine.temporaries
+                nodes = kernels.pop(var.name_hint, {}).get("nodes", [])
+                kernels.setdefault(name, {"nodes": [], "flops": None})["nodes"].extend(nodes)
+        if not taken:
+            return mod
+
+        def redirected(call: Any) -> Any:
+            if call.op not in taken:
+                return call
+            name, function, temporaries = taken[call.op]
+            arguments = [*call.args, *(_allocation(*entry, function, call) for entry in temporaries)]
+            return tvm.ir.Call(relax.ExternFunc(name), arguments, ty_args=[call.ty], ret_ty=call.ty)
+
+        for var, function in functions.items():
+            if isinstance(function, relax.Function):
+                functions[var] = tvm_ffi.structural_map(function, (tvm.ir.Call, redirected))
+        mod = tvm.IRModule(functions, mod.attrs, mod.global_infos)
+        return relax.transform.Normalize()(mod) if any(entry[2] for entry in taken.values()) else mod
+
+    def _capture_graphs(self, mod: tvm.IRModule) -> tvm.IRModule:
+        if "main" not in [var.name_hint for var in mod.get_global_vars()] or not self._is_fixed(mod["main"]):
+            return mod
+        # Without `num_input`, no argument is assumed to stay at one address.
+        alone = tvm.IRModule({mod.get_global_var("main"): mod["main"].without_attr("num_input")})
+        with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
+            mod.update(relax.transform.RewriteCUDAGraph()(alone))
+        return mod
+
+    def _is_fixed(self, main: relax.Function) -> bool:
+        """TVM would take any other call for a kernel, and make it only once: that of a new list, say."""
+        found: list[Any] = []
+        tvm_ffi.structural_walk(main.body, ((relax.ExternFunc, tvm.ir.GlobalVar, relax.If), found.append))
+        names = [str(getattr(item, "global_symbol", "")) for item in found]
+        launches = [name for name in names if name not in _CHECKS]
+        is_known = not relax.analysis.defined_symbolic_vars(main)
+        return is_known and len(launches) > 3 and set(launches) <= set(self._unit.names)
+
+
+def _allocation(dtype: str, shape: Sequence[Any], function: tirx.PrimFunc, call: Any) -> Any:
+    """A temporary whose shape is in terms of the function's variables, for one call of it."""
+    values = {}
+    for parameter, argument in zip(function.params, call.args, strict=True):
+        is_tensor = tirx.buffer.is_buffer_var(parameter)
+        values.update(
+            zip(parameter.shape, argument.ty.shape.values, strict=True)
+            if is_tensor
+            else [(parameter, argument)]
+        )
+    sizes = [
+        tvm_ffi.structural_map(int64(size), (tvm.ir.Var, values.__getitem__)).astype("int64")
+        for size in shape
+    ]
+    return relax.op.builtin.alloc_tensor(relax.ShapeExpr(sizes), dtype, 0)

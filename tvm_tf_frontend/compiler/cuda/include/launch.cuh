@@ -1,0 +1,67 @@
+// The host's side: from the VM's arguments to launches on its stream. Nothing here reads a tensor's data.
+#pragma once
+#include <stdio.h>
+#include <tvm/ffi/c_api.h>
+#include <tvm/ffi/extra/c_env_api.h>
+
+namespace ttf {
+
+// Enough to fill any GPU many times over, and within the limits of all.
+constexpr int64_t MOST_BLOCKS = 65535;
+
+template <class T> struct Exactly { using Type = T; };
+
+class Call {
+ public:
+  explicit Call(const TVMFFIAny* arguments) : arguments_(arguments) {}
+
+  template <class T> T* tensor(int position) {
+    const DLTensor* tensor = described(position);
+    if (tensor->device.device_type != kDLCUDA) error_ = cudaErrorInvalidDevicePointer;
+    device_ = tensor->device.device_id;
+    return reinterpret_cast<T*>(static_cast<char*>(tensor->data) + tensor->byte_offset);
+  }
+
+  int64_t dim(int position, int axis) const { return described(position)->shape[axis]; }
+
+  template <class T> T number(int position) const {
+    const TVMFFIAny& argument = arguments_[position];
+    return argument.type_index == kTVMFFIFloat ? T(argument.v_float64) : T(argument.v_int64);
+  }
+
+  template <class... Parameters>
+  void launch(void (*kernel)(Parameters...), int64_t blocks, int threads,
+              typename Exactly<Parameters>::Type... values) {
+    if (blocks <= 0 || error_ != cudaSuccess) return;
+    void* addresses[] = {&values...};
+    const auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device_));
+    const dim3 grid(least(blocks, MOST_BLOCKS));
+    error_ = cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid, dim3(threads), addresses, 0, stream);
+  }
+
+  // What the function returns to the VM.
+  int finish(const char* name) const {
+    if (error_ == cudaSuccess) return 0;
+    cudaGetLastError();  // or a later, innocent call would report it again
+    const bool too_old = error_ == cudaErrorNoKernelImageForDevice;
+    char message[400];
+    snprintf(message, sizeof message, "CUDA could not launch %s: %s.", name,
+             too_old ? "this GPU is older than the one that the model is compiled for, so compile it again here"
+                     : cudaGetErrorString(error_));
+    TVMFFIErrorSetRaisedFromCStr("RuntimeError", message);
+    return -1;
+  }
+
+ private:
+  const DLTensor* described(int position) const {
+    const TVMFFIAny& argument = arguments_[position];
+    if (argument.type_index == kTVMFFIDLTensorPtr) return static_cast<const DLTensor*>(argument.v_ptr);
+    return TVMFFITensorGetDLTensorPtr(argument.v_obj);
+  }
+
+  const TVMFFIAny* arguments_;
+  int device_ = 0;
+  cudaError_t error_ = cudaSuccess;
+};
+
+}  // namespace ttf
