@@ -43,7 +43,7 @@ def convolve(b: Builder, x: Tensor, filters: Tensor, window: Window, groups: Dim
     shape = windows.output_shape(x, window, filters.shape[-1])
     if 0 in shape or 0 in x.shape:
         return b.full(shape, 0, x.dtype)
-    if len(window) == 1:
+    if len(window) < 2:
         result = convolve(b, b.expand_dims(x, 1), b.expand_dims(filters, 0), [_UNIT, *window], groups)
         return b.reshape(result, shape)
     if isinstance(groups, Sym):
@@ -88,8 +88,8 @@ def input_gradient(b: Builder, gradient: Tensor, filters: Tensor, window: Window
     strided = any(axis.stride != 1 for axis in window)
     if strided and groups == 1 and len(window) > 1 and dims.is_static(windows.taps(window)):
         return b.cast(_transposed(b, b.widen(gradient), b.widen(filters), window), gradient.dtype)
-    spread, reverse = _reversed(b, gradient, window)
-    return convolve(b, spread, _flipped(b, filters, groups), reverse, groups)
+    image, reverse = _reversed(b, gradient, window)
+    return convolve(b, image, _flipped(b, filters, groups), reverse, groups)
 
 
 def _transposed(b: Builder, x: Tensor, filters: Tensor, window: Window) -> Tensor:
@@ -141,16 +141,25 @@ def _reversed(b: Builder, gradient: Tensor, window: Window) -> tuple[Tensor, Win
     if all(axis.stride == 1 for axis in window) and all(dims.proves(width >= 0) for width in paddings):
         return gradient, reverse
 
-    def element(n: Any, *at: Any) -> Any:
-        offsets = [(i - back.before, axis.stride) for i, back, axis in zip(at, reverse, window, strict=False)]
-        places = [maths.where(offset % stride == 0, offset // stride, -1) for offset, stride in offsets]
-        return gradient.get([n, *places, at[-1]], 0)
-
     sizes = [b.size(axis.size + axis.span - 1) for axis in window]
-    spread = b.compute(
-        [gradient.shape[0], *sizes, gradient.shape[-1]], gradient.dtype, element, name="spread"
+    image = spread(b, gradient, sizes, [axis.before for axis in reverse], [axis.stride for axis in window])
+    return image, [replace(axis, size=n, before=0, after=0) for axis, n in zip(reverse, sizes, strict=True)]
+
+
+def spread(
+    b: Builder, x: Tensor, sizes: Sequence[Dim], starts: Sequence[Dim], steps: Sequence[Dim]
+) -> Tensor:
+    """An image of zeros with the pixels of `x` at `starts + i * steps`, as far as they fit."""
+
+    def source(i: Any, start: Dim, step: Dim) -> Any:
+        return maths.where((i - start) % step == 0, (i - start) // step, -1)
+
+    return b.compute(
+        [x.shape[0], *sizes, x.shape[-1]],
+        x.dtype,
+        lambda n, *at: x.get([n, *map(source, at[:-1], starts, steps), at[-1]], 0),
+        name="spread",
     )
-    return spread, [replace(axis, size=n, before=0, after=0) for axis, n in zip(reverse, sizes, strict=True)]
 
 
 def _flipped(b: Builder, filters: Tensor, groups: Dim) -> Tensor:

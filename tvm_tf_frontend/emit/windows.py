@@ -97,7 +97,9 @@ def slide(
         dims.all_of(n > 0 for n in (*taps, *strides, *dilations)),
         "window sizes, strides and dilations must be positive",
     )
-    axes = [Slide(*axis, 0, 0, 0) for axis in zip(sizes, taps, strides, dilations, strict=True)]
+    # Each gets a symbol of its own: LLVM chokes on nested divisions of long expressions.
+    given = zip(sizes, *(map(b.size, each) for each in (taps, strides, dilations)), strict=True)
+    axes = [Slide(*axis, before=0, after=0, count=0) for axis in given]
     if padding == "SAME":
         return [_same(b, axis) for axis in axes]
     widths: Any = [(0, 0)] * len(axes) if padding == "VALID" else padding
@@ -120,7 +122,7 @@ def _same(b: Builder, axis: Slide) -> Slide:
         total = dims.maximum(axis.span - 1 - left_over, 0)
         return replace(axis, before=total // 2, after=total - total // 2, count=b.size(count))
     # The size may not matter: it does not for a window of 2, whatever the stride.
-    start = before(0) if before(0) == before(axis.stride - 1) else before(left_over)
+    start = before(0) if before(0) == before(axis.stride - 1) else b.size(before(left_over))
     return replace(axis, before=start, after=axis.span - 1 - start, count=b.size(count))
 
 

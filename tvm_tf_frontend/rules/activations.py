@@ -73,7 +73,7 @@ def elu_grad(b: Builder, gradient: Tensor, y: Tensor) -> Tensor:
 @rule("SeluGrad")
 def selu_grad(b: Builder, gradient: Tensor, y: Tensor) -> Tensor:
     return _backward(
-        b, gradient, y, lambda g, value: g * maths.where(value < 0, value + _SELU_FLOOR, _SELU_SCALE)
+        b, gradient, y, lambda g, value: g * maths.where(value >= 0, _SELU_SCALE, value + _SELU_FLOOR)
     )
 
 
