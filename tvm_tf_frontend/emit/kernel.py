@@ -29,6 +29,7 @@ class Kernel:
         self.inputs: dict[Tensor, tirx.Buffer] = {}
         self.outputs: list[Output] = []
         self.updated: Tensor | None = None
+        self.casts_bfloat16 = False
         self._settle = settle
         self._vars: dict[Sym, tirx.Var] = {}
         self._in_shapes: set[Sym] = set()
@@ -51,6 +52,17 @@ class Kernel:
         """Make these distinct tensors the first parameters, as a description may promise."""
         for tensor in tensors:
             self.inputs[tensor] = self._buffer(tensor.shape, tensor.dtype, "x")
+
+    def let(self, value: tirx.Expr) -> tirx.Var:
+        """A name for the value, which is computed here and once."""
+        if self.casts_bfloat16:
+            # TVM does not lower a bfloat16 cast inside a Bind, and then converts the bits as an integer.
+            flag = str(value.ty.dtype) == "bool"
+            cell = self.writer.allocate(1, "int32" if flag else str(value.ty.dtype))
+            self.writer.store(cell, [0], tirx.Cast("int32", value) if flag else value)
+            value = tirx.BufferLoad(cell, [int64(0)])
+            value = tirx.Cast("bool", value) if flag else value
+        return self.writer.let(value)
 
     def dim(self, value: Dim) -> tirx.Expr:
         def lookup(sym: Sym) -> tirx.Var | None:
@@ -251,6 +263,7 @@ def _read(source: tirx.Buffer, at: Sequence[Scalar], dtype: str) -> Any:
     if dtype in dtypes.COMPLEX:
         return Complex(*(Scalar(tirx.BufferLoad(source, [*indices, int64(part)])) for part in (0, 1)))
     load = tirx.BufferLoad(source, indices)
+    active_kernel.get().casts_bfloat16 |= dtype == "bfloat16"
     return Scalar(tirx.Cast("float32", load) if dtype in dtypes.HALVES else load)
 
 
@@ -258,7 +271,7 @@ def _snapshot(value: Any) -> Any:
     """The value as of now, whatever is stored later."""
     if isinstance(value, Complex):
         return Complex(_snapshot(value.real), _snapshot(value.imag))
-    return Scalar(active_kernel.get().writer.let(value.expr))
+    return Scalar(active_kernel.get().let(value.expr))
 
 
 def _range(extent: tirx.Expr) -> tvm.ir.Range:

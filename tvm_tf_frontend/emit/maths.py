@@ -12,6 +12,7 @@ from .scalar import (
     Complex,
     Scalar,
     absolute,
+    active_kernel,
     call,
     is_nan,
     maximum,
@@ -90,6 +91,7 @@ def round_to(x: Scalar, dtype: str) -> Scalar:
     """Drop the precision that `dtype` lacks. Halves are otherwise rounded only when stored."""
     if dtype not in dtypes.HALVES:
         return x
+    active_kernel.get().casts_bfloat16 |= dtype == "bfloat16"
     return Scalar(tirx.Cast("float32", tirx.Cast(dtype, x.expr)), x)
 
 

@@ -35,7 +35,7 @@ class Scalar:
         self.known = known if known is not None and _fits(known, self.dtype) else None
         self.expr = expr
         if self.size > _LARGEST_EXPRESSION:
-            self.expr, self.size = active_kernel.get().writer.let(expr), 1
+            self.expr, self.size = active_kernel.get().let(expr), 1
 
     @property
     def is_float(self) -> bool:

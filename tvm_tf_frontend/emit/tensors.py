@@ -64,6 +64,12 @@ class TensorEmitter(Emitter):
             if tensor not in self.scope.memo:
                 self.scope.memo[tensor] = self._materialise(tensor)
             return self.expr(self.scope.memo[tensor])
+        if 0 in tensor.shape and tensor.shape[0] != 0:
+            # TVM can save such a constant, but not load it again.
+            flat, ty = self.constant([], tensor.dtype), self.tensor_type(tensor.shape, tensor.dtype)
+            return self.bind(
+                relax.op.call_pure_packed("vm.builtin.reshape", self.expr(flat), ty.shape, ty_args=ty)
+            )
         if tensor not in self._constants:
             self._constants[tensor] = relax.const(to_tvm(tensor.known))
         return self._constants[tensor]
