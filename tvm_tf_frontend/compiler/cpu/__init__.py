@@ -1,0 +1,1 @@
+"""Kernels for CPUs, written straight to low-level TIR."""

@@ -1,0 +1,263 @@
+"""Matrix products, and convolutions as products whose left operand is read in place."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from .. import expr as ix
+from .. import loops, scalar
+from ..expr import Index, Shape
+from ..fuse import Kernel
+from . import tiles
+from .code import Memory
+from .evaluate import Code
+from .machine import Machine
+from .schedule import Epilogue, Operands, Schedule, Scheduled
+from .tiles import Accumulators, Stream, Tile
+
+# In the address of the right operand, the number of the panel: the columns that one tile covers.
+PANEL = ix.symbol("panel", is_size=True)
+
+
+@dataclass(eq=False, repr=False)
+class Gemm(Scheduled):
+    """The sum over `depth` of `inputs[0][left] * inputs[1][right + column within the panel]`.
+
+    The addresses depend on the result's positions but the last, and on `loops.positions(depth, "depth")`, linearly
+    on the last of those. The `line` axes before the last are the rows that tiles are cut from.
+    """
+
+    depth: Shape
+    left: Index
+    right: Index
+    line: int
+    tile: Tile
+    # Whether the right operand is in panels, padded with zeros, or is as it came.
+    is_packed: bool
+
+    def flops(self) -> Index:
+        return 2 * self.size * ix.product(self.depth)
+
+    def schedule(self, kernel: Kernel, machine: Machine) -> Schedule:
+        return GemmSchedule(kernel, machine)
+
+
+class GemmSchedule(Schedule):
+    """From the outside in: a block of tiles, a panel, a pass over a part of the sum, a tile.
+
+    The block's rows and the pass's weights stay in the level 2 cache, while the next weights are fetched.
+    Threads share out the larger operand: the tasks are tiles, or are the tiles of one panel after another.
+    """
+
+    def __init__(self, kernel: Kernel, machine: Machine, *, by_rows: bool = False) -> None:
+        super().__init__(kernel, machine)
+        assert isinstance(kernel.anchor, Gemm)
+        self.gemm = gemm = kernel.anchor
+        tile, item, cache = gemm.tile, scalar.item_size(gemm.dtype), machine.level2_bytes
+        cut = len(gemm.shape) - 1 - gemm.line
+        self.lines, self.line, self.columns = gemm.shape[:cut], gemm.shape[cut:-1], gemm.shape[-1]
+        self.rows = ix.product(self.line)
+        self.tiles_in_line = ix.ceil_div(self.rows, tile.rows)
+        self.tiles = ix.product(self.lines) * self.tiles_in_line
+        self.panels = ix.ceil_div(self.columns, tile.columns)
+
+        terms = ix.estimate(ix.product(gemm.depth), 256)
+        weight_bytes = terms * ix.estimate(self.columns) * item
+        self._plan_passes(cache // 8 // (tile.columns * item) if self.tiles != 1 else None)
+        if weight_bytes <= machine.level1_bytes and self.passes == 1:
+            self.block = 1 if self.panels != 1 else None
+        else:
+            fitting = cache // 4 // (min(terms, ix.estimate(gemm.depth[-1], 256)) * item * tile.rows)
+            self.block = _even_part(self.tiles, max(fitting, 24 if weight_bytes > cache // 2 else 4))
+        self.prefetches = gemm.is_packed and weight_bytes > cache // 16 and self.tiles != 1
+        self.by_panels = (
+            not by_rows and weight_bytes > ix.estimate(gemm.inputs[0].size, 1) * item and self.panels != 1
+        )
+        self.tasks = self.tiles * self.panels if self.by_panels else self.tiles
+        vector_steps = ix.product(gemm.depth) * self.panels * tile.vectors // tile.spread
+        self.cycles = (vector_steps + 8 * self.panels) * (ix.product(gemm.shape[:-1]) + 4) // 2
+
+    def _plan_passes(self, most: int | None) -> None:
+        """A pass takes `together` runs, or one of the `chunks` of a run, so that it has at most `most` terms."""
+        runs, run = ix.product(self.gemm.depth[:-1]), self.gemm.depth[-1]
+        self.chunk: Index = run
+        self.chunks: Index = 1
+        self.together: Index = runs
+        if most is not None and not (isinstance(runs * run, int) and runs * run <= 1.5 * most):  # type: ignore[operator]
+            self.together = 1
+            if isinstance(run, int) and (run <= 1.5 * most or self.gemm.tile.spread > 1):
+                known = runs if isinstance(runs, int) else 1
+                self.together = max(
+                    n for n in range(1, known + 1) if known % n == 0 and (n == 1 or n * run <= most)
+                )
+            else:
+                self.chunk = _even_part(run, most)
+                self.chunks = ix.greatest(ix.ceil_div(run, self.chunk), 1)
+        self.passes: Index = (
+            1
+            if self.together == runs and self.chunks == 1
+            else ix.greatest(runs // self.together, 1) * self.chunks
+        )
+
+    def run(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
+        tile = self.gemm.tile
+        self.code, self.operands, self.epilogue = code, operands, Epilogue(self.kernel, operands)
+        self.spill: Memory | None = None
+        if self.passes != 1:
+            self.partial = code.scratch(
+                (self.block or 1) * tile.rows * tile.vectors * tile.lanes, self.gemm.dtype
+            )
+        for panel, begin, end in self._blocks(first, last):
+            with (
+                code.loop(self.passes) as number,
+                code.rows(ix.product(self.lines), self.tiles_in_line, begin, end) as (line, start, stop),
+            ):
+                outer = [
+                    code.settle(i, n)
+                    for i, n in zip(loops.unflatten(line, self.lines), self.lines, strict=True)
+                ]
+                for index, row, height in tiles.row_tiles(code, self.rows, tile.rows, start, stop):
+                    slot = line * self.tiles_in_line + index - begin
+                    within = 0 if isinstance(self.rows, int) else row - index * tile.rows
+                    self._tile(outer, row, height, panel, number, slot, within)
+
+    def _blocks(self, first: Index, last: Index) -> Iterator[tuple[Index, Index, Index]]:
+        """(panel, first tile, last tile) for the tasks, a block at a time."""
+        code, count = self.code, self.tiles
+        low, high = (0, count) if self.by_panels else (first, last)
+        with code.loop(ix.ceil_div(high - low, self.block) if self.block else 1) as block:
+            begin = low + block * (self.block or 0)
+            end = ix.least(begin + self.block, high) if self.block else high
+            if not self.by_panels:
+                with code.loop(self.panels) as panel:
+                    yield panel, code.settle(begin, count), code.settle(end, count + 1)
+                return
+            with code.rows(self.panels, count, first, last) as (panel, start, stop):
+                begin, end = ix.greatest(begin, start), ix.least(end, stop)
+                for _ in code.when(scalar.below(begin, end)):
+                    yield panel, code.settle(begin, count), code.settle(end, count + 1)
+
+    def _tile(
+        self,
+        outer: list[Index],
+        row: Index,
+        height: int,
+        panel: Index,
+        number: Index,
+        slot: Index,
+        within: Index,
+    ) -> None:
+        code, tile = self.code, self.gemm.tile
+        places = [(*outer, *loops.unflatten(row + r, self.line)) for r in range(height)]
+        sums = tiles.accumulators(code, tile, height, self.gemm.dtype)
+        saved = (slot * tile.rows + within) * tile.vectors * tile.lanes
+        is_last = scalar.below(self.passes - 2, number)
+        for _ in code.when(scalar.below(0, number)):
+            for address, register in self._cells(sums):
+                register.set(code.load(self.partial, saved + address, tile.lanes))
+        if ix.estimate(self.gemm.size) * scalar.item_size(self.gemm.dtype) > self.machine.level2_bytes // 4:
+            for _ in code.when(is_last):
+                for place in places:
+                    for column in range(0, tile.columns, 64 // scalar.item_size(self.gemm.dtype)):
+                        self.epilogue.prefetch(code, (*place, panel * tile.columns + column))
+        self._pass(sums, places, panel, number, slot)
+        for finished in code.cases(is_last):
+            if finished:
+                self._finish([tiles.results(code, tile, registers) for registers in sums], outer, row, panel)
+            else:
+                for address, register in self._cells(sums):
+                    code.store(self.partial, saved + address, register.get(), tile.lanes)
+
+    def _cells(self, sums: Accumulators) -> Iterator[tuple[int, tiles.Register]]:
+        return (
+            (k * self.gemm.tile.lanes, r) for k, r in enumerate(register for row in sums for register in row)
+        )
+
+    def _pass(
+        self, sums: Accumulators, places: Sequence[Shape], panel: Index, number: Index, slot: Index
+    ) -> None:
+        code, gemm, tile = self.code, self.gemm, self.gemm.tile
+        *window, run = gemm.depth
+        offset = number % self.chunks * self.chunk
+        is_whole = self.chunks == 1 or (isinstance(run, int) and run % self.chunk == 0)
+        terms = self.chunk if is_whole else code.settle(ix.least(run - offset, self.chunk))
+        term = loops.positions(gemm.depth, "depth")[-1]
+        left_step, right_step = (
+            0 if isinstance(term, int) else ix.stride(x, term) for x in (gemm.left, gemm.right)
+        )
+        assert left_step is not None and right_step is not None
+        masks = None
+        if not gemm.is_packed and self.columns % tile.columns != 0:
+            left_over = (self.columns - panel * tile.columns - k * tile.lanes for k in range(tile.vectors))
+            masks = [code.lanes(tile.lanes, ix.least(count, tile.lanes)).mask for count in left_over]
+
+        with code.loop(ix.least(self.together, ix.product(window))) as inner:
+            taps = loops.unflatten(number // self.chunks * self.together + inner, window)
+            depth = loops.at(gemm.depth, [*taps, offset], "depth")
+            at = [loops.at(gemm.shape, (*place, 0)) | depth for place in places]
+            left = Stream(
+                self.operands.inputs[0], [scalar.substitute(gemm.left, place) for place in at], left_step
+            )
+            start = scalar.substitute(gemm.right, at[0] | {PANEL: panel})
+            right = Stream(
+                self.operands.inputs[1],
+                [start + k * tile.lanes for k in range(tile.vectors)],
+                right_step,
+                masks,
+            )
+            ahead = self._ahead(right.memory, start, inner, slot) if self.prefetches else None
+            tiles.accumulate(code, tile, sums, left, right, terms, ahead)
+
+    def _ahead(self, weights: Memory, start: Index, inner: Index, slot: Index) -> Stream:
+        """Each tile of the block fetches its share of the weights that the next pass needs."""
+        tile, line = self.gemm.tile, 64 // scalar.item_size(self.gemm.dtype)
+        sharers = min(self.block or 1, ix.estimate(self.tiles, 1) if isinstance(self.rows, int) else 16)
+        step = ix.ceil_div(tile.columns, max(1, sharers))
+        share = (ix.least(slot, sharers - 1) * self.together + inner) * self.chunk * step
+        first = start + (self.together - inner) * self.chunk * tile.columns + share
+        return Stream(weights, [first + k for k in range(0, step * tile.spread, line)], step)
+
+    def _finish(self, values: list[list[tiles.Value]], outer: list[Index], row: Index, panel: Index) -> None:
+        code, tile, epilogue = self.code, self.gemm.tile, self.epilogue
+        column = panel * tile.columns
+        rest = self.columns - (self.panels - 1) * tile.columns
+        is_full = (
+            scalar.TRUE if rest == tile.columns else scalar.below(column + tile.columns - 1, self.columns)
+        )
+        for full in code.cases(is_full):
+            count = tile.columns if full else rest
+            if epilogue.is_short and isinstance(count, int):
+                for r, vectors in enumerate(values):
+                    self._store_row(vectors, (*outer, *loops.unflatten(row + r, self.line)), column, count)
+                continue
+            width = tile.vectors * tile.lanes
+            self.spill = self.spill or code.scratch(tile.rows * width, self.gemm.dtype)
+            for r, vectors in enumerate(values):
+                for k, value in enumerate(vectors):
+                    code.store(self.spill, r * width + k * tile.lanes, value, tile.lanes)
+            with code.loop(len(values)) as line:
+                place = (*outer, *loops.unflatten(row + line, self.line))
+                if isinstance(count, int):
+                    spilled = [
+                        code.load(self.spill, line * width + k, tile.lanes)
+                        for k in range(0, count, tile.lanes)
+                    ]
+                    self._store_row(spilled, place, column, count)
+                    continue
+                for at, lanes in code.vectors(count, [tile.lanes]):
+                    epilogue.store(
+                        code,
+                        code.load(self.spill, line * width + at, tile.lanes),
+                        (*place, column + at),
+                        lanes,
+                    )
+
+    def _store_row(self, vectors: list[tiles.Value], place: Shape, column: Index, count: int) -> None:
+        width = self.gemm.tile.lanes
+        for at, value in zip(range(0, count, width), vectors, strict=False):
+            lanes = self.code.lanes(width, min(width, count - at))
+            self.epilogue.store(self.code, value, (*place, column + at), lanes)
+
+
+def _even_part(total: Index, most: int) -> int:
+    """The size of the fewest equal parts of at most `most`."""
+    return ix.ceil_div(total, ix.ceil_div(total, most)) if isinstance(total, int) else most

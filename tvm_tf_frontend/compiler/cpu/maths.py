@@ -1,0 +1,231 @@
+"""Functions that LLVM would call one lane at a time, or that TIR lacks, in plain arithmetic.
+
+The float32 ones are within three units in the last place, and keep NaN, infinity and the sign of zero.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache, partial
+
+import numpy as np
+
+from .. import scalar
+from ..expr import Expr
+from ..scalar import apply, call, const, reinterpret, select
+
+add, sub, mul, div, fma, less = (partial(apply, op) for op in ("add", "sub", "mul", "div", "fma", "lt"))
+
+# What LLVM has an instruction, or a short sequence, for.
+INSTRUCTIONS = {
+    name: f"llvm.{name}" for name in ("fabs", "floor", "ceil", "trunc", "nearbyint", "copysign", "sqrt")
+}
+INSTRUCTIONS["popcount"] = "llvm.ctpop"
+
+_LOG2 = math.log(2)
+_LOG2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+
+
+def expand(root: Expr) -> Expr:
+    done: dict[Expr, Expr] = {}
+    for value in scalar.walk(root):
+        args = tuple(done.get(arg, arg) for arg in scalar.children(value))
+        if _is_logistic(value):
+            new = _logistic(done.get(exponent := value.args[1].args[0].args[0], exponent))
+        else:
+            new = value if args == scalar.children(value) else scalar.as_value(scalar.rebuild(value, args))
+            new = _expand_one(new)
+        done[value] = new
+    return done[root]
+
+
+def calls_library(root: Expr) -> bool:
+    return any(x.op == "call" and x.data not in INSTRUCTIONS for x in scalar.walk(expand(root)))
+
+
+def _expand_one(value: Expr) -> Expr:
+    if value.op == "cast":
+        return _cast(value.args[0], value.dtype)
+    if value.op in ("floordiv", "floormod"):
+        return _floor_division(value.op, *value.args)
+    if value.op != "call":
+        return value
+    x = value.args[0]
+    if value.data == "isnan":
+        return apply("not", apply("eq", x, x))
+    if value.data == "pow" and value.args[1].op == "const" and value.args[1].data in (1, 2, 3):
+        return {1: x, 2: mul(x, x), 3: mul(mul(x, x), x)}[value.args[1].data]
+    return _FLOAT32[value.data](x) if value.dtype == "float32" and value.data in _FLOAT32 else value
+
+
+def _cast(x: Expr, dtype: str) -> Expr:
+    if dtype == "bool":
+        return apply("not", apply("eq", x, 0))
+    if x.dtype == "bfloat16":
+        return reinterpret(apply("shl", scalar.cast(reinterpret(x, "uint16"), "uint32"), 16), "float32")
+    if dtype == "bfloat16":
+        bits = reinterpret(x, "uint32")
+        rounded = apply("shr", add(add(bits, apply("and", apply("shr", bits, 16), 1)), 0x7FFF), 16)
+        return reinterpret(
+            scalar.cast(select(apply("eq", x, x), rounded, const(0x7FC0, "uint32")), "uint16"), dtype
+        )
+    return scalar.cast(x, dtype)
+
+
+def _floor_division(op: str, a: Expr, b: Expr) -> Expr:
+    if scalar.is_float(a.dtype):
+        whole = call("floor", div(a, b))
+        return whole if op == "floordiv" else sub(a, mul(whole, b))
+    whole, rest = div(a, b), apply("mod", a, b)
+    if a.dtype.startswith("u"):
+        return whole if op == "floordiv" else rest
+    rounded_up = apply("and", apply("ne", rest, 0), less(apply("xor", rest, b), 0))
+    return (
+        select(rounded_up, sub(whole, 1), whole)
+        if op == "floordiv"
+        else select(rounded_up, add(rest, b), rest)
+    )
+
+
+def _is_logistic(value: Expr) -> bool:
+    """Whether it is 1 / (exp(x) + 1)."""
+    one = const(1, "float32")
+    if value.op != "div" or value.args[0] is not one or value.args[1].op != "add":
+        return False
+    power, other = value.args[1].args
+    return other is one and power.op == "call" and power.data == "exp"
+
+
+@cache
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """A polynomial's coefficients, highest power first."""
+    fitted = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
+    return [float(c) for c in fitted.convert(kind=np.polynomial.Polynomial).coef[::-1]]
+
+
+def _polynomial(x: Expr, coefficients: list[float]) -> Expr:
+    result = const(coefficients[0], x.dtype)
+    for coefficient in coefficients[1:]:
+        result = fma(result, x, coefficient)
+    return result
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    return apply("min", high, apply("max", low, x))  # with x last, NaN survives
+
+
+def _exp_tail(r: float) -> float:
+    return sum(r**k / math.factorial(k + 2) for k in range(12))
+
+
+def _exp_parts(x: Expr, degree: int) -> tuple[Expr, Expr]:
+    """exp(x) is the first times 2 to the power n. The second has n + 127 in its low bits."""
+    shifted = fma(x, 1 / _LOG2, _ROUNDER + 127)
+    n = sub(shifted, _ROUNDER + 127)
+    r = fma(n, _LOG2_HIGH - _LOG2, fma(n, -_LOG2_HIGH, x))
+    return _polynomial(r, [*_fit(_exp_tail, -0.35, 0.35, degree - 2), 1, 1]), reinterpret(shifted, "int32")
+
+
+def _power_of_two(biased: Expr) -> Expr:
+    return reinterpret(apply("shl", biased, 23), "float32")
+
+
+def _exp(x: Expr) -> Expr:
+    # The power of two is applied in two halves, so that infinity and subnormals come out by themselves.
+    fraction, bits = _exp_parts(_clamp(x, -104, 89), 6)
+    both = add(bits, 127 - 0x4B400000)
+    half = apply("shr", both, 1)
+    return mul(mul(fraction, _power_of_two(half)), _power_of_two(sub(both, half)))
+
+
+def _logistic(x: Expr) -> Expr:
+    fraction, bits = _exp_parts(_clamp(x, -87, 88.7), 6)
+    return div(1, fma(fraction, _power_of_two(bits), 1))
+
+
+def _expm1(x: Expr) -> Expr:
+    near_zero = mul(x, fma(x, _polynomial(x, _fit(_exp_tail, -0.5, 0.5, 5)), 1))
+    return select(less(call("fabs", x), 0.5), near_zero, sub(_exp(x), 1))
+
+
+def _tanh_over_x(square: float) -> float:
+    return (math.tanh(square**0.5) / square**0.5 - 1) / square
+
+
+def _tanh(x: Expr) -> Expr:
+    size = call("fabs", x)
+    near_zero = mul(x, _polynomial(mul(x, x), [*_fit(_tanh_over_x, 0, 0.49, 4), 1]))
+    return select(less(size, 0.7), near_zero, call("copysign", fma(_logistic(add(size, size)), -2, 1), x))
+
+
+def _erf_over_x(square: float) -> float:
+    return math.erf(square**0.5) / square**0.5
+
+
+def _log2_erfc(offset: float) -> float:
+    return math.log2(math.erfc(offset + 2))
+
+
+def _erf(x: Expr) -> Expr:
+    size = apply("min", 4, call("fabs", x))
+    exponent = _polynomial(sub(size, 2), _fit(_log2_erfc, -1, 2, 8))
+    shifted = add(exponent, _ROUNDER + 127)
+    fraction = _polynomial(
+        sub(exponent, sub(shifted, _ROUNDER + 127)), [-c for c in _fit(math.exp2, -0.5, 0.5, 5)]
+    )
+    far = call("copysign", fma(fraction, _power_of_two(reinterpret(shifted, "int32")), 1), x)
+    return select(less(size, 1), mul(x, _polynomial(mul(x, x), _fit(_erf_over_x, 0, 1, 6))), far)
+
+
+def _scaled_erfc(offset: float) -> float:
+    t = offset + 0.5
+    x = 2 / t - 2
+    return math.erfc(x) * math.exp(x * x) / t
+
+
+def _erfc(x: Expr) -> Expr:
+    size = apply("min", 10.1, call("fabs", x))
+    t = div(2, add(size, 2))
+    # The square is split, so that its leading part is exact.
+    high = reinterpret(apply("and", reinterpret(size, "int32"), -(1 << 12)), "float32")
+    low = mul(sub(high, size), add(high, size))
+    gauss = mul(_exp(mul(high, mul(high, -1))), _polynomial(low, [1 / 24, 1 / 6, 0.5, 1, 1]))
+    tail = mul(gauss, mul(t, _polynomial(sub(t, 0.5), _fit(_scaled_erfc, -0.336, 0.5, 10))))
+    return select(less(x, 0), sub(2, tail), tail)
+
+
+def _log_tail(f: float) -> float:
+    return sum((-f) ** k / (k + 3) for k in range(60))
+
+
+def _log(x: Expr) -> Expr:
+    subnormal = less(x, 2.0**-126)
+    bits = reinterpret(select(subnormal, mul(x, 2.0**23), x), "int32")
+    # Split x into 2 ** n times a number between the square roots of a half and of two.
+    exponent = apply("shr", sub(bits, 0x3F3504F3), 23)
+    f = sub(reinterpret(sub(bits, apply("shl", exponent, 23)), "float32"), 1)
+    n = sub(scalar.cast(exponent, "float32"), select(subnormal, const(23, "float32"), const(0, "float32")))
+    tail = mul(mul(f, f), _polynomial(f, [*_fit(_log_tail, -0.293, 0.415, 8), -0.5]))
+    result = fma(n, _LOG2_HIGH, add(fma(n, _LOG2 - _LOG2_HIGH, tail), f))
+    special = select(
+        apply("eq", x, 0), const(-math.inf, "float32"), select(less(x, 0), const(math.nan, "float32"), x)
+    )
+    return select(apply("and", less(0, x), less(x, math.inf)), result, special)
+
+
+def _log1p(x: Expr) -> Expr:
+    # The ratio undoes the rounding of 1 + x.
+    rounded = add(x, 1)
+    exact = apply("or", apply("eq", rounded, 1), apply("eq", x, math.inf))
+    return select(exact, x, mul(_log(rounded), div(x, sub(rounded, 1))))
+
+
+_FLOAT32 = {
+    "exp": _exp,
+    "expm1": _expm1,
+    "tanh": _tanh,
+    "erf": _erf,
+    "erfc": _erfc,
+    "log": _log,
+    "log1p": _log1p,
+}

@@ -1,0 +1,86 @@
+"""What every generator of kernels provides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .. import expr as ix
+from .. import loops, scalar
+from ..expr import Expr, Index
+from ..fuse import Kernel, result
+from ..graph import Anchor
+from . import maths
+from .code import Lanes, Memory
+from .evaluate import Code, gathers
+from .machine import Machine
+from .tir import Value
+
+
+@dataclass(frozen=True)
+class Operands:
+    inputs: Sequence[Memory]
+    output: Memory
+
+    def bind(self, body: Expr) -> Expr:
+        """A kernel's body, fit for `Code`."""
+        return maths.expand(
+            scalar.replace_loads(body, lambda x: scalar.load(self.inputs[x.data], x.args, x.dtype))
+        )
+
+
+class Schedule:
+    """A kernel as a row of independent tasks. Each thread gets one stretch of them, all of like length."""
+
+    tasks: Index
+    # Roughly, for all the tasks. It decides whether threads are worth waking.
+    cycles: Index
+
+    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+        self.kernel, self.machine = kernel, machine
+        # Nothing runs if this is 0, so the code may divide by any dim of the result.
+        self.size = ix.product(kernel.domain)
+
+    def run(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
+        """Write the code for the tasks in [first, last), of which there is at least one."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False, repr=False)
+class Scheduled(Anchor):
+    """An anchor that has a generator. Its results come as vectors along the last axis."""
+
+    def schedule(self, kernel: Kernel, machine: Machine) -> Schedule:
+        raise NotImplementedError
+
+    def accepts(self, body: Expr, address: Index) -> bool:
+        last = loops.positions(self.shape)[-1]
+        if isinstance(last, int) or ix.estimate(self.shape[-1]) < 8:
+            # So few lanes are in use that anything long does better in a pass of its own.
+            return scalar.cost(body) <= 8 and (isinstance(last, int) or ix.stride(address, last) == 1)
+        return ix.stride(address, last) == 1 and not gathers(body, last) and not maths.calls_library(body)
+
+
+class Epilogue:
+    """What an anchor's kernel does with each result."""
+
+    def __init__(self, kernel: Kernel, operands: Operands) -> None:
+        assert kernel.anchor is not None
+        self.kernel, self.dtype = kernel, kernel.anchor.dtype
+        self.body, self.output = operands.bind(kernel.body), operands.output
+        # A long one goes in a loop, to keep the code small and the registers free.
+        self.is_short = scalar.cost(self.body) <= 8
+
+    def store(self, code: Code, value: Value, place: Sequence[Index], lanes: Lanes) -> None:
+        """`value` holds the results at `place` and after it along the last axis."""
+        mapping = loops.at(self.kernel.domain, [*place[:-1], place[-1] + lanes.axis])
+        mapping[result(self.dtype)] = code.variable(value, self.dtype, lanes)
+        done = scalar.substitutions([self.body, self.kernel.address], mapping)
+        address = done.get(self.kernel.address, self.kernel.address)
+        code.assign(self.output, address, scalar.as_value(done.get(self.body, self.body)), lanes)
+
+    def prefetch(self, code: Code, place: Sequence[Index]) -> None:
+        """The output at `place`, and the operands as large as it."""
+        mapping = loops.at(self.kernel.domain, place)
+        code.prefetch(self.output, scalar.substitute(self.kernel.address, mapping))
+        for load in scalar.loads(self.body):
+            if load.axes == set(mapping) and len(scalar.loads(load)) == 1:
+                code.prefetch(load.data, scalar.substitute(load.args[0], mapping))

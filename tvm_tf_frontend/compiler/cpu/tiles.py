@@ -1,0 +1,194 @@
+"""The block of a matrix product that is held in registers, and the loop that accumulates it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from .. import expr as ix
+from .. import scalar
+from ..expr import Index
+from . import tir
+from .code import Memory, Register
+from .evaluate import Code
+from .machine import Machine
+from .tir import Value
+
+Accumulators = list[list[Register]]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """At most `rows` rows of `vectors` vectors.
+
+    Where there are too few columns to fill the lanes, `spread` neighbouring lanes belong to one column. They take
+    consecutive terms of its sum, and are added together at the end.
+    """
+
+    rows: int
+    vectors: int
+    lanes: int
+    spread: int = 1
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes // self.spread
+
+
+@dataclass(frozen=True)
+class Product:
+    """What the choice of a tile depends on."""
+
+    dtype: str
+    rows: Index
+    columns: Index
+    # The sum is over `runs` stretches of `run` terms.
+    runs: Index
+    run: Index
+    # The distance between the left operand's rows, or None if it varies.
+    row_stride: Index | None
+    can_spread: bool = False
+
+
+def choose(product: Product, machine: Machine) -> Tile:
+    lanes = machine.lanes(product.dtype)
+    spreads = [1 << k for k in range(lanes.bit_length())] if product.can_spread else [1]
+    options = [
+        Tile(rows, vectors, lanes, spread)
+        for spread in spreads
+        for vectors in range(1, 9)
+        if (rows := min((machine.registers - 1) // vectors - 1, _most_rows(product))) > 0
+    ]
+    return min(options, key=lambda tile: cycles(product, tile, machine))
+
+
+def cycles(product: Product, tile: Tile, machine: Machine) -> float:
+    """For a core that starts two multiply-adds and two loads a cycle, and gets half a vector from level 2."""
+    rows = ix.estimate(product.rows, 120)
+    count = math.ceil(rows / tile.rows)
+    height = rows / count
+    steps = ix.estimate(product.runs) * math.ceil(ix.estimate(product.run, 128) / tile.spread)
+    streamed = steps * tile.vectors * machine.vector_bytes > machine.level1_bytes // 2
+    products, loads = height * tile.vectors, height + tile.vectors
+    step = (
+        max(products / 2, loads / 2, 4, (products + loads + 2) / 3.6, 2.5 * tile.vectors * streamed)
+        + loads / 10
+    )
+    finish = 24 + products * (1 if tile.spread == 1 else 2) + 2 * height * math.log2(tile.spread)
+    return count * math.ceil(ix.estimate(product.columns, 192) / tile.columns) * (steps * step + finish)
+
+
+def _most_rows(product: Product) -> int:
+    if not isinstance(product.row_stride, int):
+        return 8  # each needs a pointer
+    # Rows a multiple of 4 KB apart compete for the eight ways of one set of the level 1 cache.
+    sets = 4096 // math.gcd(4096, product.row_stride * scalar.item_size(product.dtype))
+    return min(14, 6 * sets)
+
+
+def row_tiles(
+    code: Code, rows: Index, most: int, first: Index, last: Index
+) -> Iterator[tuple[Index, Index, int]]:
+    """(number, first row, height) of the tiles in [first, last), of the `ceil(rows / most)` that cover `rows`.
+
+    A known number of rows is shared out evenly. Otherwise the last tile is done in pieces.
+    """
+    count = ix.ceil_div(rows, most)
+    if isinstance(rows, int):
+        short, tall = divmod(rows, count)
+        for start, stop, height, shift in ((0, tall, short + 1, 0), (tall, count, short, tall)):
+            if start < stop:
+                begin, end = (ix.greatest(first, start), ix.least(last, stop)) if tall else (first, last)
+                with code.between(*((0, 1) if count == 1 else (begin, end)), stop) as number:
+                    yield number, number * height + shift, height
+        return
+    full = code.settle(rows // most, count + 1)
+    with code.between(first, ix.least(last, full), count) as number:
+        yield number, number * most, most
+    for _ in code.when(scalar.below(full, last)):
+        rest = code.settle(rows - full * most, most)
+        for height in (1 << k for k in reversed(range((most - 1).bit_length()))):
+            for _ in code.when(scalar.below(0, rest // height % 2)):
+                yield full, code.settle(rows - rest % (2 * height), rows), height
+
+
+def accumulators(code: Code, tile: Tile, height: int, dtype: str) -> Accumulators:
+    zero = tir.constant(0, dtype, tile.lanes)
+    return [[code.register(dtype, tile.lanes, zero) for _ in range(tile.vectors)] for _ in range(height)]
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Where an operand's terms are: at each of `starts`, and then every `step` elements."""
+
+    memory: Memory
+    starts: Sequence[Index]
+    step: Index
+    # For each start, the lanes that exist.
+    masks: Sequence[Value] | None = None
+
+
+def accumulate(
+    code: Code,
+    tile: Tile,
+    sums: Accumulators,
+    left: Stream,
+    right: Stream,
+    terms: Index,
+    ahead: Stream | None = None,
+) -> None:
+    """Add `terms` products to each sum, and meanwhile fetch `ahead` into the level 2 cache."""
+    left, right = _settled(code, left), _settled(code, right)
+    ahead = ahead and _settled(code, ahead)
+    steps = terms // tile.spread
+    unroll = max(1, min(4, 24 // (len(sums) * tile.vectors))) if isinstance(steps, int) else 1
+    if steps // unroll != 0:
+        with code.loop(steps // unroll) as outer:
+            for inner in range(unroll):
+                term = (outer * unroll + inner) * tile.spread
+                for start in ahead.starts if ahead else ():
+                    code.prefetch(ahead.memory, start + term * ahead.step, level=2)  # type: ignore[union-attr]
+                _step(code, tile, sums, left, right, term, tile.spread)
+    if isinstance(terms, int):
+        for term in range(terms // (unroll * tile.spread) * unroll * tile.spread, terms, tile.spread):
+            _step(code, tile, sums, left, right, term, min(tile.spread, terms - term))
+
+
+def results(code: Code, tile: Tile, row: list[Register]) -> list[Value]:
+    """One row's sums, a column to a lane."""
+    vectors, dtype = [register.get() for register in row], row[0].dtype
+    for _ in range(tile.spread.bit_length() - 1):
+        pairs = [(vectors[k], vectors[min(k + 1, len(vectors) - 1)]) for k in range(0, len(vectors), 2)]
+        halves = [[tir.shuffle(pair, range(odd, 2 * tile.lanes, 2)) for odd in (0, 1)] for pair in pairs]
+        vectors = [code.hold(tirx.Add(*half), dtype, tile.lanes) for half in halves]
+    return vectors
+
+
+def _settled(code: Code, stream: Stream) -> Stream:
+    """Starts that are a fixed distance apart share one pointer."""
+    base = code.settle(stream.starts[0])
+    distances = (start - stream.starts[0] for start in stream.starts)
+    starts = [base + d if isinstance(d, int) else code.settle(base + d) for d in distances]
+    return Stream(stream.memory, starts, stream.step, stream.masks)
+
+
+def _step(
+    code: Code, tile: Tile, sums: Accumulators, left: Stream, right: Stream, term: Index, count: int
+) -> None:
+    dtype, lanes = left.memory.dtype, tile.lanes
+    masks = right.masks or [None] * tile.vectors
+    weights = [
+        code.hold(code.load(right.memory, start + term * right.step, lanes, mask), dtype, lanes)
+        for start, mask in zip(right.starts, masks, strict=True)
+    ]
+    mask = code.lanes(tile.spread, count).mask
+    for start, row in zip(left.starts, sums, strict=True):
+        value = code.load(left.memory, start + term * left.step, tile.spread, mask)
+        if tile.spread == 1:
+            value = tir.splat(value, lanes)
+        elif tile.spread < lanes:
+            value = tir.shuffle([code.hold(value, dtype, tile.spread)] * (lanes // tile.spread), range(lanes))
+        value = code.hold(value, dtype, lanes)
+        for weight, total in zip(weights, row, strict=True):
+            total.set(tir.multiply_add(value, weight, total.get(), dtype, lanes))

@@ -1,0 +1,84 @@
+"""Single TIR operations on scalars and vectors, in the forms that LLVM's code generator takes as they are."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import tvm
+from tvm import tirx
+from tvm.target import codegen
+
+from ...tir.writer import int64
+
+Value = Any  # a TIR expression
+
+BINARY = {
+    "add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div, "mod": tirx.Mod,
+    "min": tirx.Min, "max": tirx.Max, "least": tirx.Min, "greatest": tirx.Max,
+    "eq": tirx.EQ, "ne": tirx.NE, "lt": tirx.LT, "le": tirx.LE,
+    "and": tirx.BitwiseAnd, "or": tirx.BitwiseOr, "xor": tirx.BitwiseXor, "shl": tirx.LShift, "shr": tirx.RShift,
+}  # fmt: skip
+LOGICAL = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE}
+
+
+def vector_type(dtype: str, count: int = 1) -> str:
+    """bfloat16 is only ever moved, as its bits."""
+    element = "uint16" if dtype == "bfloat16" else dtype
+    return element if count == 1 else f"{element}x{count}"
+
+
+def memory_type(dtype: str, count: int = 1) -> str:
+    return vector_type("int8" if dtype == "bool" else dtype, count)
+
+
+def constant(value: Any, dtype: str, count: int = 1) -> Value:
+    if dtype == "bfloat16":
+        value, dtype = int(np.array(value, ml_dtypes.bfloat16).view("uint16")), "uint16"
+    if "float" in dtype:
+        with np.errstate(over="ignore"):
+            return splat(tirx.FloatImm(dtype, float(np.array(value, dtype))), count)
+    return splat(tirx.IntImm(dtype, int(value)), count)
+
+
+def splat(value: Value, count: int) -> Value:
+    return value if count == 1 else tirx.Broadcast(value, count)
+
+
+def ramp(start: Value, count: int, step: Value = 1) -> Value:
+    return start if count == 1 else tirx.Ramp(start, int64(step), count)
+
+
+def shuffle(vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+    return tirx.Shuffle(list(vectors), [tirx.IntImm("int32", pick) for pick in picks])
+
+
+def intrinsic(name: str, dtype: str, *args: Value) -> Value:
+    return tvm.ir.Call("tirx.call_llvm_pure_intrin", [_intrinsic_id(name), *args], ret_ty=dtype)
+
+
+def multiply_add(a: Value, b: Value, c: Value, dtype: str, count: int) -> Value:
+    if "float" not in dtype:
+        return tirx.Add(tirx.Mul(a, b), c)
+    return intrinsic("llvm.fmuladd", vector_type(dtype, count), a, b, c)
+
+
+def to_memory(value: Value, dtype: str, count: int) -> Value:
+    return tirx.Cast(memory_type(dtype, count), value) if dtype == "bool" else value
+
+
+def from_memory(value: Value, dtype: str, count: int) -> Value:
+    return tirx.NE(value, constant(0, "int8", count)) if dtype == "bool" else value
+
+
+def floor_divide(a: Value, b: Value, count: int) -> Value:
+    zero = constant(0, "int64", count)
+    rest = tirx.Mod(a, b)
+    rounded_up = tirx.And(tirx.NE(rest, zero), tirx.LT(tirx.BitwiseXor(rest, b), zero))
+    return tirx.Sub(tirx.Div(a, b), tirx.Cast(vector_type("int64", count), rounded_up))
+
+
+@cache
+def _intrinsic_id(name: str) -> Value:
+    return tirx.IntImm("uint32", codegen.llvm_lookup_intrinsic_id(name))

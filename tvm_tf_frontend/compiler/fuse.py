@@ -1,0 +1,264 @@
+"""Deciding what each kernel computes, in one pass over the graph from its end.
+
+A map is either the root of a kernel, or is inlined into the kernels that read it: a view always, and anything
+else if that repeats no work. Then each root that reads every result of an anchor once becomes its epilogue.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import count
+
+from . import expr as ix
+from . import graph, loops, scalar
+from .expr import Expr, Index, Shape
+from .graph import Anchor, Assemble, Graph, Map, Node, Opaque, Reshape
+
+# LLVM takes more than linear time over one long kernel.
+_MOST_MAPS = 96
+# A row must be this long for work that is done once a row, and so on one lane, not to matter.
+_SHORTEST_ROW = 16
+
+
+def result(dtype: str) -> Expr:
+    """In an epilogue, the anchor's own result."""
+    return ix.intern("result", (), dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """For each element of `domain`, `output[address + offset] = body`. Loads have flat addresses.
+
+    With an anchor, the domain is the anchor's shape, and its inputs come first.
+    """
+
+    anchor: Anchor | None
+    domain: Shape
+    body: Expr
+    address: Index
+    offset: Index
+    inputs: tuple[Node, ...]
+    output: Node
+    names: tuple[str, ...]
+
+    def key(self) -> Hashable:
+        """Kernels with equal keys share their code."""
+        anchor = self.anchor and (self.anchor.parameters(), *(x.shape for x in self.anchor.inputs))
+        return anchor, self.domain, self.body, self.address, self.offset != 0
+
+
+@dataclass(eq=False)
+class _Root:
+    output: Node
+    domain: Shape
+    address: Index
+    names: list[str]
+    body: Expr = scalar.TRUE
+    # Load -> what the inlined node gives there.
+    inlined: dict[Expr, Expr] = field(default_factory=dict)
+    maps: int = 0
+    axis_names: Iterator[int] = field(default_factory=count)
+
+
+@dataclass(frozen=True)
+class _Use:
+    root: _Root
+    load: Expr
+    nest: tuple[Expr, ...]  # the loops around it, outermost first
+    guards: tuple[tuple[Expr, int], ...]  # the branches that it is in
+
+
+def fuse(nodes: Graph) -> list[Kernel | Opaque]:
+    """The kernels and opaque bindings, in an order in which they can run."""
+    uses: dict[Node, dict[_Use, None]] = defaultdict(dict)
+    stored: set[Node] = set()
+    roots: dict[Node, list[_Root]] = {}
+    for node in reversed(nodes):
+        if isinstance(node, Reshape):
+            _pass_through(node, uses, stored)
+        elif isinstance(node, Map) and node not in stored and _inlines(node, list(uses[node])):
+            for use in uses.pop(node):
+                use.root.inlined[use.load] = _instantiate(node, use, uses)
+        elif isinstance(node, Map | Assemble):
+            roots[node] = [_start(node, part, address, uses) for part, address in _parts(node)]
+        else:
+            stored.update(node.inputs)
+
+    kernels: dict[Node, list[Kernel | Opaque]] = {}
+    for node in nodes:
+        if isinstance(node, Opaque):
+            kernels[node] = [node]
+        elif isinstance(node, Anchor):
+            address = loops.flatten(loops.positions(node.shape), node.shape)
+            kernels[node] = [_kernel(node, _Root(node, node.shape, address, [], result(node.dtype)))]
+        elif node in roots:
+            kernels[node] = []
+            for root in roots[node]:
+                root.body = _expand(root)
+                anchor = _absorb(root, uses, stored)
+                kernels[node].append(_kernel(anchor, root))
+                if anchor:
+                    del kernels[anchor]
+    return [kernel for group in kernels.values() for kernel in group]
+
+
+def _parts(node: Map | Assemble) -> Iterator[tuple[Map, Index]]:
+    if isinstance(node, Map):
+        yield node, loops.flatten(loops.positions(node.shape), node.shape)
+        return
+    for part, offsets in zip(node.inputs, node.offsets, strict=True):
+        at = loops.positions(part.shape)
+        places = [i * step + offset for i, step, offset in zip(at, node.steps, offsets, strict=True)]
+        copy = Map(part.shape, part.dtype, (part,), scalar.load(0, at, part.dtype), names=node.names)
+        yield copy, loops.flatten(places, node.shape)
+
+
+def _start(output: Node, node: Map, address: Index, uses: dict[Node, dict[_Use, None]]) -> _Root:
+    root, at = _Root(output, node.shape, address, []), loops.positions(node.shape)
+    root.body = _instantiate(
+        node, _Use(root, scalar.load(node, at, node.dtype), tuple(loops.axes_among(at)), ()), uses
+    )
+    return root
+
+
+def _pass_through(node: Reshape, uses: dict[Node, dict[_Use, None]], stored: set[Node]) -> None:
+    (source,) = node.inputs
+    if node in stored:
+        stored.add(source)
+    for use in uses.pop(node, {}):
+        load = scalar.load(source, loops.reindex(use.load.args, node.shape, source.shape), node.dtype)
+        use.root.inlined[use.load] = load
+        uses[source][replace(use, load=load)] = None
+
+
+def _inlines(node: Map, uses: list[_Use]) -> bool:
+    if any(use.root.maps >= _MOST_MAPS for use in uses):
+        return False
+    if _is_free(node.body):
+        return True
+    if len({(use.root, use.load, use.guards) for use in uses}) != 1:
+        return False
+    if any(value.op == "reduce" for value in scalar.walk(node.body)):
+        return all(_reduces_once(node, use) for use in uses)
+    return not any(_repeats(node, use) for use in uses)
+
+
+@lru_cache(maxsize=4096)
+def _is_free(body: Expr) -> bool:
+    while body.op in ("cast", "reinterpret"):
+        body = body.args[0]
+    return body.op == "const" or (body.op == "load" and len(scalar.loads(body)) == 1)
+
+
+def _evaluated_in(use: _Use) -> tuple[Expr, ...]:
+    """The loops that are left around a value once it is hoisted out of those it does not depend on."""
+    depth = max((k + 1 for k, axis in enumerate(use.nest) if axis in use.load.axes), default=0)
+    row = ix.product(map(ix.extent, use.nest[depth:]))
+    return use.nest[:depth] if ix.estimate(row) >= _SHORTEST_ROW else use.nest
+
+
+def _repeats(node: Map, use: _Use) -> bool:
+    evaluations = ix.product(map(ix.extent, _evaluated_in(use)))
+    if isinstance(evaluations, int) and isinstance(node.size, int):
+        return evaluations > 1.3 * node.size
+    return ix.estimate(evaluations) > 1.3 * ix.estimate(node.size) or len(scalar.loads(use.load)) > 1
+
+
+def _reduces_once(node: Map, use: _Use) -> bool:
+    """Whether the reader visits each element just once, and leaves the kernel rows to share among threads."""
+    nest, axes = _evaluated_in(use), loops.axes_among(use.load.args)
+    plain = all(index.op == "axis" for index in axes) and len(set(axes)) == len(axes)
+    return plain and set(axes) == set(nest) and not use.guards and (bool(nest) or not use.nest)
+
+
+def _instantiate(node: Map, use: _Use, uses: dict[Node, dict[_Use, None]]) -> Expr:
+    """The node's body at the place where it is read. Records what that reads in turn."""
+    root = use.root
+    root.maps += not _is_free(node.body)
+    root.names.extend(node.names)
+    mapping = loops.at(node.shape, use.load.args)
+    for value in scalar.walk(node.body):
+        for axis in value.args[1:] if value.op == "reduce" else ():
+            mapping[axis] = ix.axis(("inner", next(root.axis_names)), ix.extent(axis))
+    body = scalar.replace_loads(
+        node.body, lambda load: scalar.load(node.inputs[load.data], load.args, load.dtype)
+    )
+    done = scalar.substitutions([body], mapping)
+    nest = use.nest if _is_free(node.body) else _evaluated_in(use)
+    for load, inner, guards in _reads(body):
+        branches = tuple((done.get(c, c), side) for c, side in guards if done.get(c, c).op != "const")
+        inside = _Use(
+            root, done.get(load, load), nest + tuple(done[axis] for axis in inner), use.guards + branches
+        )
+        uses[load.data][inside] = None
+    return scalar.as_value(done.get(body, body))
+
+
+def _reads(body: Expr) -> list[tuple[Expr, tuple[Expr, ...], tuple[tuple[Expr, int], ...]]]:
+    """Each load, with the reductions' axes and the branches that it is in."""
+    stack: list[tuple[Expr, tuple[Expr, ...], tuple[tuple[Expr, int], ...]]] = [(body, (), ())]
+    seen = dict.fromkeys(stack)
+    while stack:
+        value, inner, guards = stack.pop()
+        for place, arg in enumerate(scalar.children(value)):
+            deeper = inner + value.args[1:] if value.op == "reduce" else inner
+            branches = (*guards, (value.args[0], place)) if value.op == "guard" and place else guards
+            # Below a few branches the exact ones no longer matter, and there could be very many.
+            entry = (arg, deeper, branches[:4])
+            if isinstance(arg, Expr) and entry not in seen:
+                seen[entry] = None
+                stack.append(entry)
+    return [entry for entry in seen if entry[0].op == "load"]
+
+
+def _expand(root: _Root) -> Expr:
+    """The root's body with all that is inlined put in, and flat addresses."""
+
+    def operands(value: Expr) -> tuple[Index, ...]:
+        return (root.inlined[value],) if value in root.inlined else tuple(scalar.children(value))
+
+    done: dict[Index, Index] = {}
+    for value in scalar.walk(root.body, into=operands):
+        args = tuple(done.get(arg, arg) for arg in operands(value))
+        if value in root.inlined:
+            done[value] = args[0]
+        elif value.op == "load":
+            address = loops.flatten([scalar.as_index(arg) for arg in args], value.data.shape)
+            done[value] = scalar.load(value.data, [address], value.dtype)
+        elif args != operands(value):
+            done[value] = scalar.rebuild(value, args)
+    return scalar.as_value(done.get(root.body, root.body))
+
+
+def _absorb(root: _Root, uses: dict[Node, dict[_Use, None]], stored: set[Node]) -> Anchor | None:
+    """Make the root the epilogue of an anchor that only it reads, if there is one."""
+    if any(value.op == "reduce" for value in scalar.walk(root.body)):
+        return None
+    reads = scalar.loads(root.body)
+    for load in reversed(reads):
+        anchor = load.data
+        if not isinstance(anchor, Anchor) or anchor in stored or sum(x.data is anchor for x in reads) > 1:
+            continue
+        if any(use.root is not root for use in uses[anchor]):
+            continue
+        body = scalar.substitute(root.body, {load: result(anchor.dtype)})
+        axes = loops.axes_among(loops.positions(root.domain))
+        axes, (source, body, address) = loops.split(axes, [load.args[0], body, root.address])
+        position = loops.flatten(loops.positions(anchor.shape), anchor.shape)
+        if (mapping := loops.invert(source, axes, position, anchor.size)) is not None:
+            body, address = (
+                scalar.as_value(scalar.substitute(body, mapping)),
+                scalar.substitute(address, mapping),
+            )
+            if anchor.accepts(body, address):
+                root.domain, root.body, root.address = anchor.shape, body, address
+                return anchor
+    return None
+
+
+def _kernel(anchor: Anchor | None, root: _Root) -> Kernel:
+    body, inputs = graph.number_loads(root.body, [graph.storage(x) for x in anchor.inputs] if anchor else ())
+    offset = scalar.substitute(root.address, dict.fromkeys(ix.axes_in(root.address), 0))
+    names = tuple(dict.fromkeys([*(anchor.names if anchor else ()), *reversed(root.names)]))
+    return Kernel(anchor, root.domain, body, root.address - offset, offset, inputs, root.output, names)

@@ -1,0 +1,162 @@
+"""From a sequence of Relax bindings to a graph."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+from . import dims, graph, loops, ops, parse, scalar
+from .expr import Expr, Index, Shape
+from .graph import Constant, Given, Graph, Map, Node, Opaque
+
+
+class Library:
+    """What all the functions of a module share."""
+
+    def __init__(self, mod: tvm.IRModule) -> None:
+        self.mod = mod
+        self.constants: dict[Any, Constant] = {}
+        self.parsed: dict[Hashable, Expr | None] = {}
+
+    def constant(self, source: Any) -> Constant:
+        if source not in self.constants:
+            tensor, dtype = source.value, str(source.ty.dtype)
+            # NumPy cannot borrow a bfloat16 tensor's memory.
+            value = tensor.numpy if dtype == "bfloat16" else lambda: np.from_dlpack(tensor)
+            self.constants[source] = Constant(tuple(tensor.shape), dtype, (), value, source)
+        return self.constants[source]
+
+
+class Lifter:
+    """Lifts one SeqExpr. `nested` compiles each one inside it, such as a branch of an If."""
+
+    def __init__(
+        self, library: Library, nested: Callable[[Any, "Lifter"], Any], outer: "Lifter | None"
+    ) -> None:
+        self.library, self.nested = library, nested
+        self.nodes: dict[Node, None] = {}
+        self.values: dict[Any, Node] = {}
+        self.constants: dict[Any, Node] = dict(outer.constants) if outer else {}
+
+    def lift(self, sequence: relax.SeqExpr) -> Graph:
+        """The graph's last node is an opaque one without a binding, which reads the sequence's result."""
+        bindings = [binding for block in sequence.blocks for binding in block.bindings]
+        # Where tensors change, none may be read later than it was.
+        mutates = any(_op_name(binding.value) == "relax.call_tir_inplace" for binding in bindings)
+        for binding in bindings:
+            node = self._match(binding) if isinstance(binding, relax.MatchCast) else self._value(binding)
+            if node is None:
+                self._keep(binding)
+                continue
+            graph.append(self.nodes, node, (binding.var.name,))
+            self.values[binding.var] = node
+            if isinstance(node, Constant):
+                self.constants[binding.var] = node
+            if mutates:
+                self._opaque(None, binding.var)
+        self._opaque(None, sequence.body)
+        return graph.prune(list(self.nodes))
+
+    def _keep(self, binding: Any) -> None:
+        value = binding.value
+        if isinstance(value, relax.If):
+            branches = (self.nested(branch, self) for branch in (value.true_branch, value.false_branch))
+            value = relax.If(value.cond, *branches)
+            relax.expr._update_type(value, binding.value.ty)
+            is_match = isinstance(binding, relax.MatchCast)
+            binding = (
+                relax.MatchCast(binding.var, value, binding.ty)
+                if is_match
+                else relax.VarBinding(binding.var, value)
+            )
+        self._opaque(binding, value)
+
+    def _opaque(self, binding: Any, reader: Any) -> None:
+        variables = tuple(var for var in relax.analysis.free_vars(reader) if var in self.values)
+        inputs = tuple(self.values[var] for var in variables)
+        graph.append(self.nodes, Opaque((), "", inputs, binding, variables), ())
+
+    def _match(self, binding: relax.MatchCast) -> Node | None:
+        """Check only the shape, so that the tensor need not be computed before the check."""
+        source, ty = self.values.get(binding.value), binding.ty
+        known = source is not None and _is_typed(ty) and not isinstance(source, Given)
+        if source is None or not known or (len(source.shape), source.dtype) != (ty.ndim, str(ty.dtype)):
+            return None
+        if not all(map(dims.same, source.shape, self._shape(ty))):
+            wanted = relax.ShapeType(list(ty.shape.values))
+            check = relax.MatchCast(relax.Var("shape", wanted), binding.value.ty.shape, wanted)
+            self._opaque(check, binding.value.ty.shape)
+        return graph.reshape(source, self._shape(ty))
+
+    def _value(self, binding: relax.VarBinding) -> Node | None:
+        value, ty = binding.value, binding.var.ty
+        if not _is_typed(ty):
+            return None
+        if isinstance(value, tvm.ir.Var | tvm.ir.GenericConst):
+            return self._tensor(value)
+        name, shape, dtype = _op_name(value), self._shape(ty), str(ty.dtype)
+        if name == "relax.call_tir":
+            return self._kernel(value, shape, dtype)
+        if name not in ops.LIFTS:
+            return None
+        arguments = value.args[0].fields if isinstance(value.args[0], relax.Tuple) else value.args
+        if not isinstance(arguments[0].ty, relax.TensorType):
+            return None
+        operands = [self._tensor(arg) for arg in arguments if isinstance(arg.ty, relax.TensorType)]
+        if None in operands:
+            return None
+        if 0 in shape:
+            return graph.compute(shape, lambda *_: scalar.const(0, dtype))
+        node = ops.LIFTS[name](value, shape, dtype, *operands)
+        return node and graph.reshape(node, shape)
+
+    def _kernel(self, call: Any, shape: Shape, dtype: str) -> Node | None:
+        function, operands = self.library.mod[call.args[0]], call.args[1]
+        if not isinstance(function, tirx.PrimFunc) or not isinstance(operands, relax.Tuple):
+            return None
+        arguments: list[Any] = [self._argument(field) for field in operands.fields]
+        if None in arguments:
+            return None
+        described = parse.description(function) or {}
+        if described.get("op") == "reduce" and isinstance(arguments[0], Node):
+            return graph.reshape(ops.reduction(described["kind"], arguments[0], described["axes"]), shape)
+        signature = tuple(x.shape if isinstance(x, Node) else x for x in arguments)
+        key = (call.args[0], signature, shape)
+        if key not in self.library.parsed:
+            self.library.parsed[key] = parse.parse_map(function, signature, shape)
+        if (body := self.library.parsed[key]) is None or body.dtype != dtype:
+            return None
+        raw = Map(shape, dtype, tuple(arguments), body)
+        return graph.compute(shape, lambda *_: graph.element_of(raw, loops.positions(shape)))
+
+    def _argument(self, value: Any) -> Node | Index | None:
+        if isinstance(value.ty, tvm.ir.PrimType):
+            is_dim = str(value.ty.dtype) == "int64" and not isinstance(value, tvm.ir.Call)
+            return dims.from_tir(value) if is_dim else None
+        return self._tensor(value)
+
+    def _tensor(self, value: Any) -> Node | None:
+        if not _is_typed(value.ty):
+            return None
+        if isinstance(value, tvm.ir.GenericConst):
+            return self.library.constant(value)
+        if not isinstance(value, tvm.ir.Var):
+            return None
+        if value not in self.values:
+            given = Given(self._shape(value.ty), str(value.ty.dtype), (), value)
+            self.values[value] = self.constants.get(value, given)
+        return self.values[value]
+
+    def _shape(self, ty: relax.TensorType) -> Shape:
+        return tuple(dims.size(dims.from_tir(dim)) for dim in ty.shape.values)
+
+
+def _is_typed(ty: Any) -> bool:
+    known = isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr)
+    return known and str(ty.dtype) in parse.DTYPES and ty.vdevice is None
+
+
+def _op_name(value: Any) -> str | None:
+    return value.op.name if isinstance(value, tvm.ir.Call) and isinstance(value.op, tvm.ir.Op) else None
