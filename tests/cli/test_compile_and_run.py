@@ -42,12 +42,14 @@ def test_names_are_printed_as_text_and_stored_as_they_are(tvm_tf, write_graph, f
     outcomes = [
         tvm_tf("compile", path, "-o", "m.so", "--outputs", f"{AWKWARD},file"),
         tvm_tf("inspect", "m.so"),
+        tvm_tf("verify", path),
         tvm_tf("run", "m.so", "--inputs", files / "x.npz", "-o", "y.npz"),
         tvm_tf("inspect", path, "--outputs", f"{AWKWARD}?"),
     ]
     for outcome in outcomes:
         assert r'[red]é/"a":b\x1b[2J\u202e' in outcome.out + outcome.err
         assert "\x1b" not in outcome.out + outcome.err
+    assert [outcome.code for outcome in outcomes] == [0, 0, 0, 0, 2]
     assert np.load("y.npz").files == [AWKWARD, "file"]
 
 

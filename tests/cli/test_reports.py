@@ -11,6 +11,7 @@ import tvm_tf_frontend as ttf
 from tests.loading.support import dense, graph_def, node, save_tf1, v1
 from tvm_tf_frontend.cli.comparison import Tolerance, compare
 from tvm_tf_frontend.rules import RULES, limits
+from tvm_tf_frontend.runtime import native
 
 
 def looping():
@@ -47,7 +48,7 @@ def test_inspect_says_what_is_unsupported_and_where_to_cut(tvm_tf, write_graph):
 
 def test_inspect_a_model_that_leaves_things_open(tvm_tf, write_graph, tmp_path):
     outcome = tvm_tf("inspect", write_graph(lambda: -v1.placeholder(tf.float32, None, "x")))
-    assert outcome.code == 0 and "float32[unknown rank]" in outcome.out and "--shape 'x:" in outcome.out
+    assert outcome.code == 0 and "float32[...]" in outcome.out and "--shape 'x:" in outcome.out
     saved = save_tf1(tmp_path / "m", [["train"], ["eval"]], ["a", "b"])
     assert "train; eval" in tvm_tf("inspect", saved).out
     report = tvm_tf("inspect", saved, "--tags", "eval", "--json").json
@@ -60,6 +61,12 @@ def test_inspect_a_library(tvm_tf, files):
     report = tvm_tf("inspect", files / "dense.so", "--json").json
     assert report["inputs"] == [{"name": "x", "dtype": "float32", "shape": [None, 3]}]
     assert "It runs here." in tvm_tf("inspect", files / "dense.so").out
+
+
+def test_inspect_a_library_from_another_tvm(tvm_tf, files, monkeypatch):
+    monkeypatch.setattr(native, "tvm_version", lambda: "9.9")
+    assert "this is TVM 9.9" in tvm_tf("inspect", files / "dense.so").out
+    assert tvm_tf("run", files / "dense.so", "-i", files / "x.npz").code == 3
 
 
 def test_verify_on_given_and_made_up_inputs(tvm_tf, files, tmp_path):
@@ -89,7 +96,7 @@ def test_verify_finds_the_first_node_that_diverges(tvm_tf, write_graph, monkeypa
 
 
 def test_verify_knows_a_random_model_and_a_stale_library(tvm_tf, write_graph, files):
-    outcome = tvm_tf("verify", write_graph(lambda: tf.random.normal([8], name="y")))
+    outcome = tvm_tf("verify", write_graph(lambda: tf.random.uniform([8], name="y")))
     assert outcome.code == 1 and "random numbers" in outcome.out
     proto = graph_def(dense)
     node(proto, "y").op = "Neg"
@@ -132,7 +139,7 @@ def test_bench(tvm_tf, files):
         True,
     )
     assert set(report["latency_ms"]["tvm-tf"]) == {"p50", "p90", "p99", "runs"}
-    assert "product" in {name for kernel in report["profile"] for name in kernel["nodes"]}
+    assert report["profile"] and all(kernel["calls"] and kernel["seconds"] for kernel in report["profile"])
     text = tvm_tf("bench", files / "dense.so", "--seconds", 0, "--profile", "--data", files / "x.npz").out
     assert "p99" in text and "Time by kernel" in text and "TensorFlow" not in text
 

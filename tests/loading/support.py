@@ -72,7 +72,7 @@ def save_tf1(folder, tag_sets=(("serve",),), signatures=("serving_default",), re
     return folder
 
 
-def save_checkpoint(folder, steps=(None,), resource=False):
+def save_checkpoint(folder, steps=(None,), resource=False, sharded=True, write_version=2):
     """A training graph of y = x @ w, saved with w = W times the step."""
     with tf.Graph().as_default(), v1.Session() as session:
         x = v1.placeholder(tf.float32, [None, 3], "x")
@@ -81,7 +81,7 @@ def save_checkpoint(folder, steps=(None,), resource=False):
         v1.summary.scalar("norm", tf.norm(w))
         v1.summary.merge_all()
         v1.global_variables_initializer()
-        saver = v1.train.Saver(sharded=True)
+        saver = v1.train.Saver(sharded=sharded, write_version=write_version)
         for step in steps:
             w.load(W * (step or 1), session)
             saver.save(session, str(folder / "model"), step)

@@ -23,6 +23,16 @@ def test_the_defaults_are_the_needed_placeholders_and_the_sinks():
     assert (shapes(source), source.output_names) == ({"x": (2, 3)}, ("y",))
 
 
+def test_training_ops_are_no_default_outputs():
+    def build():
+        x = v1.placeholder(tf.float32, [2, 3], "x")
+        y = tf.matmul(x, v1.Variable(W))
+        tf.argmax(y, 1, name="label")
+        v1.train.AdamOptimizer().minimize(tf.reduce_sum(tf.square(y), name="loss"))
+
+    assert load(graph_def(build)).output_names == ("label", "loss")
+
+
 def test_inputs_keep_their_order_and_may_be_unneeded():
     source = check(
         graph_def(halves),

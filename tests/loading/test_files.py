@@ -208,6 +208,10 @@ def test_a_checkpoint_that_has_moved(tmp_path):
     check(folder, [X], X @ W * 10)
 
 
+def test_a_checkpoint_in_the_first_format(tmp_path):
+    check(save_checkpoint(tmp_path, write_version=1, sharded=False), [X], X @ W)
+
+
 def test_a_checkpoint_whose_graph_was_written_only_once(tmp_path):
     save_checkpoint(tmp_path, steps=[1, 2])
     (tmp_path / "model-2.meta").unlink()

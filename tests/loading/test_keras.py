@@ -51,6 +51,13 @@ def test_several_inputs_and_outputs():
     assert (source.input_names, source.output_names) == (("a", "b"), ("d",))
 
 
+def test_an_unnamed_input_goes_by_its_layers_name():
+    x = keras.Input([3])
+    model = keras.Model(x, -x)
+    source = load(model)
+    assert (source.input_names, source.input_aliases) == ((model.layers[0].name,), ((x.name,),))
+
+
 def test_models_that_declare_no_inputs():
     class Doubler(keras.Model):
         def call(self, x):

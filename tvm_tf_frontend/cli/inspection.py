@@ -9,6 +9,7 @@ from ..errors import GraphError, UnsupportedError, UsageError
 from ..graph.edit import dtype_of
 from ..runtime.interface import ATTRIBUTE, Interface
 from ..runtime.library import Library, is_library
+from ..runtime.model import why_not_here
 from . import steps
 from .options import ModelOptions, spell_names
 from .reports import Report, interface_report, show_tensors, tensor_report
@@ -51,7 +52,7 @@ def _library(path: Path) -> Report:
         "tvm_version": manifest.tvm_version,
         "format_version": manifest.format,
         "kernels": len(manifest.kernels),
-        "problem": manifest.machine.why_not_here(),
+        "problem": why_not_here(manifest),
     }
 
 

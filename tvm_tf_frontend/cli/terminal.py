@@ -52,11 +52,15 @@ def print_json(report: Any) -> None:
     print(json.dumps(report, indent=2, allow_nan=False))
 
 
-def table(title: str, rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:
+def table(
+    title: str, rows: Iterable[Sequence[Any]], header: Sequence[str] = (), most: int | None = None
+) -> None:
     """Aligned columns, if there are any rows. A name is never wrapped or cut, so that it can be copied."""
     cells = [[printable("" if cell is None else str(cell)) for cell in row] for row in rows]
     if not cells:
         return
+    hidden = 0 if most is None else len(cells[most:])
+    cells = cells[:most]
     cells = [list(header), *cells] if header else cells
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     text = Text.assemble("\n", (printable(title), "bold"))
@@ -65,11 +69,13 @@ def table(title: str, rows: Iterable[Sequence[Any]], header: Sequence[str] = ())
             f"  {cell}{' ' * (width - cell_len(cell))}" for cell, width in zip(row, widths, strict=True)
         )
         text.append(f"\n{line.rstrip()}", "dim" if header and index == 0 else "")
+    if hidden:
+        text.append(f"\n  and {hidden:,} more, which --json lists", "dim")
     Console(soft_wrap=True).print(text)
 
 
 def type_text(dtype: str | None, shape: Sequence[int | str | None] | None) -> str:
-    dims = "[unknown rank]" if shape is None else f"[{','.join('?' if d is None else str(d) for d in shape)}]"
+    dims = "[...]" if shape is None else f"[{','.join('?' if d is None else str(d) for d in shape)}]"
     return f"{dtype or ''}{dims}"
 
 

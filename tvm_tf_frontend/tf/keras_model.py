@@ -20,8 +20,9 @@ def read_keras_model(model: Any, shape: Mapping[str, Any], format: str = "Keras 
     # Layers choose their ops by the shapes they see, so the user's shapes must be known while tracing.
     names, specs = [], []
     for declared in keras.tree.flatten(structure):
-        names.append(declared.name)
-        specs.append(tensor_spec(declared.name, shape.get(declared.name, declared.shape), declared.dtype))
+        names.append(_input_name(declared))
+        dims = shape.get(names[-1], shape.get(declared.name, declared.shape))
+        specs.append(tensor_spec(declared.name, dims, declared.dtype))
 
     keys: list[str] = []
 
@@ -75,6 +76,12 @@ def _input_structure(model: Any, shape: Mapping[str, Any]) -> Any:
         "shape={'x': [None, 3]} or --shape 'x:[?,3]', which makes them float32, or wrap it: "
         "keras.Model(x, model(x)) with x a keras.Input."
     )
+
+
+def _input_name(tensor: Any) -> str:
+    """An unnamed input's tensor has a serial number for a name. Summaries and files show its layer's."""
+    layer = getattr(getattr(tensor, "_keras_history", None), "operation", None)
+    return layer.name if isinstance(layer, keras.layers.InputLayer) else tensor.name
 
 
 def _input(name: str, dims: Any, dtype: str = "float32") -> Any:

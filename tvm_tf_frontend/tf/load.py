@@ -67,7 +67,10 @@ def load(
     allow_lambda: bool = False,
     allow_unknown_rank: bool = False,
 ) -> Source:
-    """Read a model, cut it to its inputs and outputs, give its variables their values, and prepare it."""
+    """Read a model, cut it to its inputs and outputs, give its variables their values, and prepare it.
+
+    What has been loaded already is returned as it is.
+    """
     if isinstance(source, Source):
         return source
     inputs, outputs = _names("inputs", inputs), _names("outputs", outputs)

@@ -28,11 +28,17 @@ from .values import as_array, error_text
 Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
 
+class _NotImportable(RunError):
+    pass
+
+
 def reference(program: Program, source: Source) -> Runner:
     """The model as it was read. A part that TensorFlow cannot address there is run as we prepared it."""
     boundary = source.boundary
     if boundary is not None and program.function is None:
-        return _original_graph(program, boundary)
+        # TensorFlow refuses a whole graph for one name or unused op that it does not like.
+        with contextlib.suppress(_NotImportable):
+            return _original_graph(program, boundary)
     if boundary is not None and _is_whole_function(program, boundary):
         return _function(program.function)
     return prepared_reference(source.graph)
@@ -82,6 +88,8 @@ def _exported(graph: Graph) -> tuple[Any, list[str], list[str]]:
 
 
 def _is_whole_function(program: Program, boundary: Boundary) -> bool:
+    if program.function is None:
+        return False
     (signature,) = program.signatures.values()
     same_inputs = [item.tensor for item in boundary.inputs] == [*map(parse_ref, signature.inputs.values())]
     return same_inputs and boundary.outputs == tuple(map(parse_ref, signature.outputs.values()))
@@ -150,8 +158,11 @@ def _restore(
 
 
 def _session(graph_def: Any) -> Any:
-    with tf.Graph().as_default() as graph:
-        tf.import_graph_def(graph_def, name="")
+    try:
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(graph_def, name="")
+    except (tf.errors.OpError, ValueError) as error:
+        raise _NotImportable(f"TensorFlow cannot import the model: {error_text(error)}") from error
     return tf.compat.v1.Session(graph=graph, config=tf.compat.v1.ConfigProto(allow_soft_placement=True))
 
 

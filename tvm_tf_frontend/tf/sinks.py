@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..graph.ir import Ref
+from .boundary import FEEDERS
 from .decode import PLACEHOLDERS, Nodes, parse_ref
 from .initial import TABLE_INITIALISERS, variable_initialisers
 
@@ -15,6 +16,7 @@ _HOUSEKEEPING = re.compile(
     r"|IsVariableInitialized|VarIsInitializedOp|Queue(Enqueue|Close|Size|IsClosed).*"
     r"|MakeIterator|IteratorToStringHandle|LookupTableExport.*"
 )
+_OPTIMISERS = re.compile(r"(Resource)?(Sparse)?Apply[A-Z].*")
 # Unconsumed, these are left over from building or freezing the graph.
 _LEFTOVERS = PLACEHOLDERS | {"Const", "PlaceholderWithDefault", "Variable", "VariableV2", "VarHandleOp"}
 _COPIES = frozenset({"Identity", "RefIdentity", "ReadVariableOp"})
@@ -30,10 +32,14 @@ def default_outputs(nodes: Nodes) -> list[Ref]:
         for source in _sources(proto):
             consumers.setdefault(source, []).append(name)
     seeds = [name for name, proto in protos.items() if _is_housekeeping(proto)]
+    if updates := [name for name, proto in protos.items() if _OPTIMISERS.fullmatch(proto.op)]:
+        # Gradients are outputs in their own right only where no optimiser uses them.
+        seeds += [*updates, *(name for name in protos if re.search(r"(^|/)gradients(_\d+)*/", name))]
     initialisers = [name for name, proto in protos.items() if proto.op in TABLE_INITIALISERS]
     aside = _reach(seeds, consumers) | {*initialisers, *variable_initialisers(protos)}
     # What only a summary or a saver reads is an output if it is computed from the inputs, as a loss is.
-    from_inputs = _reach((name for name in protos if protos[name].op in PLACEHOLDERS), consumers)
+    fed = (name for name, proto in protos.items() if proto.op in PLACEHOLDERS or FEEDERS.fullmatch(proto.op))
+    from_inputs = _reach(fed, consumers)
     unfetchable = _inside_loops(protos, consumers)
     sinks = [
         name
@@ -96,10 +102,12 @@ def _copied_op(protos: Mapping[str, Any], name: str) -> str:
 
 
 def _is_leftover(protos: Mapping[str, Any], name: str) -> bool:
-    if protos[name].op in _LEFTOVERS:
-        return True
+    op = protos[name].op
     # TensorFlow gives each variable a read, and each cond a copy of its predicate, used or not.
-    return protos[name].op in _COPIES and bool(re.search(r"/(read|Read/\w+|pred_id)$", name))
+    if op in _COPIES:
+        return bool(re.search(r"/(read|Read/\w+|pred_id)(_\d+)*$", name))
+    # An assertion that held statically leaves behind the shapes that it would have compared.
+    return op in _LEFTOVERS or (op in ("Shape", "Rank") and bool(re.search(r"(^|/)assert_\w+/", name)))
 
 
 def _tensors(nodes: Nodes, names: Iterable[str]) -> list[Ref]:
