@@ -17,7 +17,7 @@ from ..runtime import native, tensors
 from ..runtime.interface import Interface
 from ..runtime.library import Library, Manifest
 from ..runtime.machine import Machine, this_architecture
-from .build import Compiled
+from .pipeline import Compiled
 from .cuda.toolkit import Object
 
 # Linking takes 50 ms more than LLVM's JIT, but spares a later `save` from generating the code again.
