@@ -17,8 +17,8 @@ from ..runtime import native, tensors
 from ..runtime.interface import Interface
 from ..runtime.library import Library, Manifest
 from ..runtime.machine import Machine, this_architecture
-from .pipeline import Compiled
 from .cuda.toolkit import Object
+from .pipeline import Compiled
 
 # Linking takes 50 ms more than LLVM's JIT, but spares a later `save` from generating the code again.
 _KERNELS_WORTH_LINKING = 16
@@ -30,8 +30,8 @@ def to_library(compiled: Compiled, interface: Interface, target: Target) -> Libr
     device = "cuda" if target.kind.name == "cuda" else "cpu"
     machine = Machine.needed_by(str(triple), codegen.llvm_get_cpu_features(host), device)
     manifest = Manifest(interface, json.loads(str(target)), machine, compiled.kernels, native.tvm_version())
-    weights = [tensors.as_array(weight) for weight in getattr(compiled, "weights", ())]
-    gpu_code = getattr(compiled, "gpu_code", None)
+    weights = [tensors.as_array(weight) for weight in compiled.weights]
+    gpu_code = compiled.gpu_code
     code = partial(_link, _objects(compiled.executable.mod, host), machine.architecture, gpu_code)
     if gpu_code:
         return Library(manifest, weights, code)
