@@ -84,7 +84,7 @@ def test_tvms_own_fusing_pipeline_takes_the_module():
         rows = tf.concat([x, tf.nn.relu(y)], 1)
         return tf.map_fn(lambda row: tf.tanh(row) * 2, rows)
 
-    module, _ = ttf.from_tensorflow(graph_of(function, SOME, SOME))
+    module, _ = ttf.from_tensorflow(graph_of(function, SOME, SOME), outputs=["y"])
     target = tvm.target.Target("llvm")
     built = tvm.compile(module, target, relax_pipeline=relax.get_default_pipeline(target))
     x, y = floats(3, 4), floats(3, 4)

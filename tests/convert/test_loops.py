@@ -146,6 +146,13 @@ def test_keras_recurrent_layers_with_masks(make):
         )
 
 
+def test_input_projection_is_one_product_before_the_loop():
+    module, _ = ttf.from_tensorflow(keras.Sequential([keras.Input([7, 3]), recurrent("LSTM")]))
+    before, inside = sorted(functions_with("matmul", module), key=lambda name: name.endswith("while"))
+    assert inside.endswith("while") and not before.endswith("while")
+    assert operators(module[inside]).count("matmul") == 1
+
+
 def test_stateful_keras_layer_remembers():
     network = keras.Sequential([keras.Input([4, 3], batch_size=2), recurrent("LSTM", stateful=True)])
     model, x = ttf.compile(network), floats(2, 4, 3)

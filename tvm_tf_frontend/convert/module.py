@@ -1,5 +1,6 @@
 """The module around a converted graph: `main`, its state and its interface."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from tvm import relax
 
 from ..emit import Builder, Dim, Tensor, dtypes
 from ..emit.control import Loop
-from ..emit.emitter import ANY
+from ..emit.emitter import ANY, FUNCTION_NAME
 from ..emit.tensors import to_tvm
 from ..emit.values import Opaque, Value
 from ..errors import UnsupportedError, UsageError
@@ -101,8 +102,25 @@ def _finish(
     if b.persistent:
         initial = relax.Tuple([relax.const(to_tvm(variable.initial)) for variable in b.persistent])
         _add_public(b, "initial_state", [], relax.SeqExpr([], initial), {})
-    tidy = [relax.transform.ConvertToDataflow(1), relax.transform.DeadCodeElimination()]
-    return tvm.transform.Sequential(tidy)(b.module.get())
+    tidy = [relax.transform.CanonicalizeBindings(), relax.transform.DeadCodeElimination()]
+    return _publish(tvm.transform.Sequential(tidy)(b.module.get()))
+
+
+def _publish(module: tvm.IRModule) -> tvm.IRModule:
+    """Give the builder's functions their names, now that those of abandoned attempts are gone.
+
+    They become public, because FuseTIR inlines private ones: that deletes a loop's step, and undoes
+    what the others are there for, which is to keep the memory planner from crashing.
+    """
+    functions = [(var, f) for var, f in module.functions_items() if FUNCTION_NAME in f.attrs]
+    taken = {var.name_hint for var, f in module.functions_items() if FUNCTION_NAME not in f.attrs}
+    for var, function in functions:
+        wanted = str(function.attrs[FUNCTION_NAME])
+        names = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(1)))
+        name = next(name for name in names if name not in taken)
+        taken.add(name)
+        module[var] = function.without_attr(FUNCTION_NAME).with_attr("global_symbol", name)
+    return relax.transform.NormalizeGlobalVar()(module) if functions else module
 
 
 def _result(b: Builder, value: Value, name: str) -> relax.Expr:

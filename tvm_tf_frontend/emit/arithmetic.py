@@ -13,7 +13,6 @@ from . import dims, dtypes, maths
 from .dims import Dim
 from .kernel import fold
 from .movement import Movement, broadcast_element, broadcasts_statically, suits_relax
-from .scope import LoopScope
 from .tensors import SMALL
 from .values import Tensor
 from ..errors import GraphError
@@ -107,6 +106,8 @@ class Arithmetic(Movement):
 
     def parts(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """The real and the imaginary part of a complex tensor."""
+        if z.constant is not None:
+            return self.constant(z.constant.real), self.constant(z.constant.imag)
         real = self.map(lambda value: value.real, z, dtype=dtypes.real(z.dtype), name="real")
         return real, self.map(lambda value: value.imag, z, dtype=real.dtype, name="imag")
 
@@ -238,7 +239,7 @@ class Arithmetic(Movement):
         """A loop's limit as a symbol, so that comparing the counter with it needs no kernel."""
         if x.known is not None or x.shape != () or not other.is_symbolic:
             return x
-        loop = next((scope for scope in self.scope.lineage() if isinstance(scope, LoopScope)), None)
+        loop = self.scope.loop
         if loop is None or self.home_of(x).depth >= loop.depth:
             return x
         return self.constant(self.integer(x), x.dtype)

@@ -1,6 +1,7 @@
 """The builder's branches and loops, and the state that they thread."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from tvm import relax
 from . import dims, driver
 from .arithmetic import Arithmetic
 from .dims import Dim, Sym
-from .emitter import ANY
+from .emitter import ANY, MayRaise
 from .kinds import Forget, Kind, TensorKind, field, join, kind_of
 from .scope import LoopScope, Scope
 from .tensors import Undecided
@@ -119,6 +120,22 @@ class Control(Arithmetic):
         start = [self.constant(0, "int64"), *initial]
         return self.while_loop(start, lambda i, *_: self.integer(i) < count, step)[1:]
 
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """A loop that multiplies each row of an invariant by another gets all the products at once.
+
+        That is a recurrent layer's input projection: one large product is many times faster.
+        """
+        loop = self.scope.loop
+        if loop and a.row_of and b.rank == 2:
+            rows, index = a.row_of
+            if max(self.home_of(rows).depth, self.home_of(b).depth) < loop.depth:
+                with suppress(MayRaise):
+                    with self.inside(loop.parent, speculating=True):
+                        products = super().matmul(rows, b)
+                    loop.hoisted.append(self.node_name)
+                    return self.row(products, index)
+        return super().matmul(a, b)
+
     # Branches
 
     def _as_test(self, condition: Condition) -> Condition:
@@ -186,14 +203,15 @@ class Control(Arithmetic):
                 boxes = [
                     kind.box(self, value) for kind, value in zip(kinds, outcome.values, strict=True) if kind
                 ]
-            result = self.bind(relax.Tuple(boxes))
+            # Never the empty tuple: that is Relax's void, and the VM cannot return it from a function.
+            result = self.bind(relax.Tuple(boxes or [self.null()]))
         if not outcome.scope.allocates:
-            return self.sequence(outcome.scope, result)
+            return self.arm(outcome.scope, result)
         # In a function of its own, or TVM's memory planner would reuse its storage after the branch,
         # and crash when the other one was taken.
         function, arguments = self.outline(outcome.scope, result, f"{self.node_name}/{side}")
         with self.inside(Scope(self.scope)) as call:
-            return self.sequence(call, self.bind(function(*arguments)))
+            return self.arm(call, self.bind(function(*arguments)))
 
     # Loops
 

@@ -45,5 +45,5 @@ def _run_on(
 def _unless_done(b: Emitter, state: relax.Var, go_on: Callable[[], relax.Var]) -> relax.Var:
     going = b.call_packed("vm.builtin.read_if_cond", field(b, state, 0), returns=BOOL)
     with b.inside(Scope(b.scope)) as scope:
-        rest = b.sequence(scope, go_on())
+        rest = b.arm(scope, go_on())
     return b.bind(relax.If(going, rest, state))

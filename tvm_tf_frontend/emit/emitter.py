@@ -17,6 +17,8 @@ from ..tir.writer import int64
 
 ANY = relax.AnyType()
 BOOL = tvm.ir.PrimType("bool")
+# The name that a function should end up with. It also keeps equal functions from being merged.
+FUNCTION_NAME = "ttf.name"
 _ASSERT_EQUAL = int64(0)  # the VM's MatchShapeCode::kAssertEqualToImm
 
 
@@ -91,13 +93,20 @@ class Emitter:
             with self.inside(Scope()) as scope, self.converting("result", ""):
                 variables = [self.parameter(*parameter) for parameter in parameters.items()]
                 declaration = relax.Function.create_empty(variables, ANY, is_pure=False)
-                itself = self.add_function(declaration.with_attr("name", name), name)
+                itself = self.add_function(declaration.with_attr(FUNCTION_NAME, name), name)
                 sequence = self.module.normalize(self.sequence(scope, body(itself, *variables)))
             self.module.update_func(itself, relax.Function(variables, sequence, ANY, is_pure=False))
             self.root.memo["function", name] = itself
         return self.root.memo["function", name]
 
     def sequence(self, scope: Scope, result: relax.Expr) -> relax.SeqExpr:
+        """The body of a function: its pure runs are dataflow blocks, which TVM's passes optimise."""
+        runs = itertools.groupby(scope.bindings, _is_pure)
+        blocks = [(relax.DataflowBlock if pure else relax.BindingBlock)(list(run)) for pure, run in runs]
+        return relax.SeqExpr(blocks, result)
+
+    def arm(self, scope: Scope, result: relax.Expr) -> relax.SeqExpr:
+        """One side of an If. FuseOps fails on a dataflow block in there."""
         return relax.SeqExpr([relax.BindingBlock(scope.bindings)], result)
 
     def null(self) -> relax.Var:
@@ -131,10 +140,9 @@ class Emitter:
             arguments.insert(0, sizes)
         body = self.module.normalize(self.sequence(scope, result))
         function = relax.Function([*own, *parameters], body, ANY, is_pure=False)
-        # With new variables, since each function must have its own. The attribute keeps it apart
-        # from an equal function of another name.
+        # With new variables, since each function must have its own.
         return self.add_function(
-            relax.utils.copy_with_new_vars(function).with_attr("name", name), name
+            relax.utils.copy_with_new_vars(function).with_attr(FUNCTION_NAME, name), name
         ), arguments
 
     def _scopes_below(self, home: Scope) -> list[Scope]:
@@ -217,6 +225,11 @@ class Emitter:
         self.call_packed(
             "vm.builtin.match_shape", flag, self.null(), int64(1), _ASSERT_EQUAL, int64(1), _text(message)
         )
+
+
+def _is_pure(binding: relax.Binding) -> bool:
+    value = binding.value
+    return not isinstance(value, relax.If) and not relax.analysis.contains_impure_call(value)
 
 
 def _text(message: str) -> tvm.ir.StringImm:

@@ -240,7 +240,7 @@ def _require_position(b: Control, values: TensorList, index: Dim) -> None:
 
 def _load(b: Control, values: TensorList, index: Dim) -> Any:
     if values.rows:
-        return b.row(values.rows, index)
+        return replace(b.row(values.rows, index), row_of=(values.rows, index))
     return _unbox(b, values.element, b.call_packed("ffi.DictGetItem", b.use(values.items), b.prim(index)))
 
 

@@ -34,6 +34,11 @@ class Scope:
             scope = scope.parent
 
     @property
+    def loop(self) -> "LoopScope | None":
+        """The innermost loop that this scope is in."""
+        return next((scope for scope in self.lineage() if isinstance(scope, LoopScope)), None)
+
+    @property
     def writes(self) -> dict[Any, Any]:
         """The resources assigned in this very scope."""
         return dict(self.state.maps[0])

@@ -27,6 +27,8 @@ class Tensor:
     var: relax.Var | None = None
     # For a short integer vector that is known only in part: its elements, or None for each unknown.
     partly_known: tuple[Dim | None, ...] | None = None
+    # For an element of a list that was made from a tensor: that tensor, and the position in it.
+    row_of: tuple["Tensor", Dim] | None = None
 
     @property
     def rank(self) -> int:
