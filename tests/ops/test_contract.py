@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tvm_tf_frontend.cli.ops_page import page
 from tvm_tf_frontend.convert.dispatch import HINTS
 from tvm_tf_frontend.rules import RULES
 from tvm_tf_frontend.tf import ops
@@ -41,3 +42,8 @@ def test_rule_matches_its_op_def(op):
     undeclared = set(attributes) - set(rule.keywords) - ops.derived_attrs(op) - HINTS - counts
     values = {name for name in undeclared if attributes[name].type not in ("type", "list(type)")}
     assert rule.takes_any_keyword or values <= set(ops.attr_defaults(op))
+
+
+def test_the_docs_list_todays_ops():
+    written = Path(__file__).parents[2] / "docs" / "ops.md"
+    assert written.read_text().strip() == page(), "run: python -m tvm_tf_frontend.cli.ops_page > docs/ops.md"
