@@ -14,7 +14,6 @@ from .dims import Dim, Sym
 from .scan import scan
 from .tensors import SMALL
 from .values import Tensor
-from ..errors import GraphError, UnsupportedError
 
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "update": lambda old, new: new,
@@ -54,7 +53,7 @@ def take(b: Builder, params: Tensor, indices: Tensor, axis: int = 0, batch_dims:
 def gather_nd(b: Builder, params: Tensor, indices: Tensor, *, checked: bool = True) -> Tensor:
     """TensorFlow's GatherNd. Unless `checked`, an index out of range gives zeros."""
     b.require(params.rank >= 1 and indices.rank >= 1, "params and indices must have rank at least 1")
-    depth, outer = _depth(indices, params.rank), indices.rank - 1
+    depth, outer = _depth(b, indices, params.rank), indices.rank - 1
     if checked:
         require_inside(b, indices, params.shape[:depth])
 
@@ -65,17 +64,14 @@ def gather_nd(b: Builder, params: Tensor, indices: Tensor, *, checked: bool = Tr
     return b.compute([*indices.shape[:-1], *params.shape[depth:]], params.dtype, element, name="gather_nd")
 
 
-def _depth(indices: Tensor, rank: int) -> int:
+def _depth(b: Builder, indices: Tensor, rank: int) -> int:
+    """How many axes each index names. That decides the result's rank, so an unknown is taken as all."""
     depth = indices.shape[-1]
     if isinstance(depth, Sym):
-        if rank == 1:
-            return 1  # `require_inside` checks it
-        raise UnsupportedError(
-            "the last dimension of the indices decides the result's rank, so must be known; "
-            "pass the inputs' `shape`"
-        )
-    if depth > rank:
-        raise GraphError(f"indices of length {depth} cannot index a tensor of rank {rank}")
+        message = "the indices' last dimension was unknown, and is not the rank; compile with this `shape`"
+        b.require(dims.equal(depth, rank), message)
+        return rank
+    b.require(depth <= rank, f"indices of length {depth} cannot index a tensor of rank {rank}")
     return depth
 
 

@@ -158,3 +158,54 @@ def _first_few(b: Builder, keys: Tensor, count: Dim, precedes: Precedes) -> Tens
             with kernel.when(slot.value < count):
                 best[row, slot.value] = i
     return best.tensor
+
+
+def greatest_as_heap(b: Builder, x: Tensor, count: Dim) -> Tensor:
+    """The positions of the `count` greatest along the last axis, in the order of TensorFlow's heap.
+
+    That is what its TopK gives when not `sorted`. `count` must be less than the length.
+    """
+    *batch, length = x.shape
+    with b.kernel("top_heap", batch) as k:
+        heap = k.output([*batch, count + 1], "int64")
+
+        def at(slot: Any) -> Any:
+            return heap[[*k.index, slot]]
+
+        def is_worse(i: Any, j: Any) -> Any:
+            p, q = x[[*k.index, i]], x[[*k.index, j]]
+            return less(p, q) | (~less(q, p) & (i > j))
+
+        def sink(item: Any, start: Any, size: Any) -> None:
+            slot, end = Local(start, "int64"), Local(size, "int64")
+            with kernel.repeat_while(lambda: 2 * slot.value + 1 < end.value):
+                left = 2 * slot.value + 1
+                right = maths.minimum(left + 1, end.value - 1)
+                child = maths.where(is_worse(at(right), at(left)), right, left)
+                with kernel.when(is_worse(at(child), item)):
+                    heap[[*k.index, slot.value]] = at(child)
+                    slot.value = child
+                with kernel.otherwise():
+                    end.value = 0
+            heap[[*k.index, slot.value]] = item
+
+        def append(item: Any) -> None:
+            slot = Local(count - 1, "int64")
+
+            def parent() -> Any:
+                return maths.maximum(slot.value - 1, 0) >> 1
+
+            with kernel.repeat_while(lambda: (slot.value > 0) & is_worse(item, at(parent()))):
+                heap[[*k.index, slot.value]] = at(parent())
+                slot.value = parent()
+            heap[[*k.index, slot.value]] = item
+
+        with kernel.loop(count + 1) as i:
+            heap[[*k.index, i]] = i
+        with kernel.loop(count + 1) as i:
+            sink(at(count - i), count - i, count + 1)
+        sink(at(count), 0, count)
+        with kernel.loop(length - count - 1) as i, kernel.when(is_worse(at(0), count + 1 + i) & (count > 0)):
+            sink(at(count - 1), 0, count - 1)
+            append(count + 1 + i)
+    return b.slice_axis(heap.tensor, len(batch), 0, count)

@@ -16,9 +16,8 @@ def _count(
 ) -> Tensor:
     """`rows` is how many histograms there are, and for each value the one that it goes to."""
     b.require_rank(size, 0, what="size")
-    same = values.rank == weights.rank and dims.all_of(map(dims.equal, values.shape, weights.shape))
-    weighted = weights.size > 0
-    b.require(dims.any_of([same, dims.negate(weighted)]), "weights must be empty or have the input's shape")
+    fits = dims.any_of(dims.equal(weights.size, count) for count in (0, values.size))
+    b.require(fits, "weights must be empty or have the input's size")
     b.require_all(b.map(lambda value: value >= 0, values, dtype="bool"), "the input must not be negative")
     values, weights = (b.reshape(x, [x.size]) for x in (values, weights))
     shape = operands.sizes(b, [rows[0], b.integer(size)] if rows else [b.integer(size)])

@@ -6,7 +6,7 @@ from ..emit import Builder, Dim, Tensor, dims, dtypes, lists, maths, operands
 from ..emit.values import Value
 from .registry import rule
 
-_LONGEST_RANGE = 2.0**56
+_LONGEST_RANGE = 2**56
 
 
 @rule("Fill")
@@ -36,20 +36,23 @@ def ones_like(b: Builder, x: Tensor) -> Tensor:
 @rule("Range")
 def range_(b: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     start, limit, delta = (b.reshape(x, []) for x in (start, limit, delta))
-    count = _integer_count if start.dtype in dtypes.INTEGERS else _float_count
+    # As dims, the bounds give a size that other shapes can be seen to share. But a dim that is read at
+    # run time is clamped, which could change the size of any but the plainest int64 range.
+    as_dims = start.dtype != "int64" or (start.constant == 0 and delta.constant == 1)
+    count = _count_in_dims if start.dtype in dtypes.INTEGERS and as_dims else _count_in_kernel
     return b.compute(
         operands.sizes(b, [count(b, start, limit, delta)]),
         start.dtype,
-        lambda i: step_from(start[()], delta[()], i, start.dtype),
+        lambda i: _step_from(start[()], delta[()], i, start.dtype),
     )
 
 
-def step_from(start: Any, delta: Any, steps: Any, dtype: str) -> Any:
+def _step_from(start: Any, delta: Any, steps: Any, dtype: str) -> Any:
     """Inside a kernel: `start + steps * delta`, rounded at each operation."""
     return start + maths.round_to(maths.round_to(steps.astype(dtype), dtype) * delta, dtype)
 
 
-def _integer_count(b: Builder, *bounds: Tensor) -> Dim:
+def _count_in_dims(b: Builder, *bounds: Tensor) -> Dim:
     start, limit, delta = map(b.integer, bounds)
     b.require(dims.negate(dims.equal(delta, 0)), "delta must not be zero")
     span = dims.select(delta > 0, limit - start, start - limit)
@@ -57,11 +60,16 @@ def _integer_count(b: Builder, *bounds: Tensor) -> Dim:
     return dims.ceil_divide(span, dims.maximum(dims.maximum(delta, -delta), 1))
 
 
-def _float_count(b: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Dim:
+def _count_in_kernel(b: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Dim:
     def count(first: Any, last: Any, step: Any) -> Any:
-        steps = maths.round_to(maths.round_to(last - first, start.dtype) / step, start.dtype)
+        if start.dtype in dtypes.INTEGERS:  # unsigned, as the span may not fit otherwise
+            span = maths.where(step > 0, last - first, first - last).astype("uint64")
+            steps = (span - 1) // maths.absolute(step).astype("uint64") + 1
+            steps = maths.where(first == last, 0, steps)
+        else:
+            steps = maths.ceil(maths.round_to(maths.round_to(last - first, start.dtype) / step, start.dtype))
         valid = maths.where(step > 0, first <= last, first >= last) & (steps < _LONGEST_RANGE)
-        return maths.where(valid & (step != 0), maths.ceil(steps), -1).astype("int64")
+        return maths.where(valid & (step != 0), steps.astype("int64"), -1)
 
     counted = b.integer(b.map(count, start, limit, delta, dtype="int64", name="range_size"))
     b.require(counted >= 0, "delta must lead from start to limit in a finite number of steps")

@@ -1,7 +1,6 @@
 """Ops that read or write at the positions that an operand lists."""
 
 from functools import partial
-from typing import Any
 
 from ..emit import Builder, Tensor, dims, dtypes, indexing, maths, operands
 from ..emit.arithmetic import identity
@@ -28,7 +27,7 @@ def is_checked(bad_indices_policy: str) -> bool:
     return bad_indices_policy != "IGNORE"
 
 
-@rule("GatherNd", limits="the last dimension of the indices must be known, unless params is a vector")
+@rule("GatherNd", limits="indices whose last dimension is unknown must index every axis")
 def gather_nd(b: Builder, params: Tensor, indices: Tensor, *, bad_indices_policy: str = "") -> Tensor:
     return indexing.gather_nd(b, params, indices, checked=is_checked(bad_indices_policy))
 
@@ -76,12 +75,9 @@ def unravel_index(b: Builder, indices: Tensor, shape: Tensor) -> Tensor:
     b.require(indices.size > 0, "the indices must not be empty")
     b.require_all(b.map(lambda size: size > 0, shape, dtype="bool"), "dims must be positive")
     wide = b.cast(shape, "int64")
-    total = b.reduce("prod", wide)
-    b.require_all(b.map(lambda i, n: i < n, indices, total, dtype="bool"), "an index is out of bounds")
+    inside = b.map(lambda i, total: (i >= 0) & (i < total), indices, b.reduce("prod", wide), dtype="bool")
+    b.require_all(inside, "an index is out of bounds")
     strides = scan(b, "prod", wide, 0, exclusive=True, reverse=True)
-
-    def element(axis: Any, *i: Any) -> Any:
-        span = strides[axis] * wide[axis]
-        return maths.truncating_divide(indices[i] % span, strides[axis])
-
-    return b.compute([shape.size, *indices.shape], indices.dtype, element)
+    return b.compute(
+        [shape.size, *indices.shape], indices.dtype, lambda axis, *i: indices[i] // strides[axis] % wide[axis]
+    )

@@ -6,7 +6,7 @@ from typing import Any
 from ..emit import Builder, Dim, Tensor, dims, indexing, kernel, maths, operands, sorting
 from .registry import rule
 
-_ORDER = "the order is sorted even where it need not be, and NaN counts as the greatest value"
+_NAN = "NaN counts as the greatest value; TensorFlow gives it no consistent place"
 
 
 @rule("Where")
@@ -59,32 +59,36 @@ def list_diff(b: Builder, x: Tensor, y: Tensor, *, out_idx: str) -> list[Tensor]
     return [indexing.take(b, x, kept), b.cast(kept, out_idx)]
 
 
-def _first(b: Builder, x: Tensor, count: Dim, *, descending: bool) -> tuple[Tensor, Tensor]:
-    """The first values in order along the last axis, and their positions."""
+def _count_along_rows(b: Builder, x: Tensor, count: Tensor, what: str) -> Dim:
     b.require(x.rank >= 1, "the input must have rank at least 1")
-    b.require((count >= 0) & (count <= x.shape[-1]), "the count must be between 0 and the last dimension")
-    order = sorting.argsort(b, x, descending=descending, count=count)
-    return indexing.take(b, x, order, x.rank - 1, x.rank - 1), order
+    b.require_rank(count, 0, what=what)
+    value = b.integer(count)
+    b.require((value >= 0) & (value <= x.shape[-1]), f"{what} must be between 0 and the last dimension")
+    return b.size(value)
 
 
-@rule("TopKV2", limits=_ORDER)
+@rule("TopKV2", limits=_NAN)
 def top_k_v2(b: Builder, x: Tensor, k: Tensor, *, sorted: bool, index_type: str = "int32") -> list[Tensor]:
-    b.require_rank(k, 0, what="k")
-    values, order = _first(b, x, b.integer(k), descending=True)
-    return [values, b.cast(order, index_type)]
+    count = _count_along_rows(b, x, k, "k")
+    (order,) = b.branch(
+        not sorted and count < x.shape[-1],
+        lambda: [sorting.greatest_as_heap(b, x, count)],
+        lambda: [sorting.argsort(b, x, descending=True, count=count)],
+    )
+    return [indexing.take(b, x, order, x.rank - 1, x.rank - 1), b.cast(order, index_type)]
 
 
-@rule("TopK", limits=_ORDER)
+@rule("TopK", limits=_NAN)
 def top_k(b: Builder, x: Tensor, *, k: int, sorted: bool) -> list[Tensor]:
     return top_k_v2(b, x, b.constant(k, "int32"), sorted=sorted)
 
 
-@rule("NthElement", limits="NaN counts as the greatest value")
+@rule("NthElement", limits=_NAN)
 def nth_element(b: Builder, x: Tensor, n: Tensor, *, reverse: bool) -> Tensor:
-    b.require_rank(n, 0, what="n")
-    place = b.size(b.integer(n))
-    values, _ = _first(b, x, place + 1, descending=reverse)
-    return b.row(values, place, x.rank - 1)
+    place, last = _count_along_rows(b, x, n, "n"), x.rank - 1
+    b.require(place < x.shape[last], "n must be less than the last dimension")
+    order = sorting.argsort(b, x, descending=reverse, count=place + 1)
+    return indexing.take(b, x, b.row(order, place, last), last, last)
 
 
 @rule("InTopKV2")
