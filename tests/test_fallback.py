@@ -170,7 +170,7 @@ def test_host_ops_takes_along_what_shares_a_handle(op):
 
 def test_host_ops_is_checked():
     graph_def, outputs = build(lambda: vector() * 2)
-    with pytest.raises(ttf.UsageError, match="'Selct'. Did you mean 'Select'"):
+    with pytest.raises(ttf.UsageError, match=r"'Selct'\. Did you mean 'Select'"):
         ttf.from_tensorflow(graph_def, outputs=outputs, host_ops=["Selct"])
 
 

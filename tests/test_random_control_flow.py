@@ -31,7 +31,10 @@ class Program:
         for _ in range(rng.randint(1, 3)):
             kinds = [self.arithmetic] * 2 + [self.update] * (self.total is not None)
             kinds += [self.branch, self.branch, self.loop, self.loop, self.case, self.call] * (depth > 0)
-            with dialect(rng.choice(self.versions)):
+            version = rng.choice(self.versions)
+            # TensorFlow itself never puts TF1 control flow in a function, and defines no effects for it.
+            in_function = v1.get_default_graph().building_function
+            with dialect(2 if in_function and self.total is not None else version):
                 pool += rng.choice(kinds)(rng, pool, depth - 1)
         return [pool[-1], *(rng.choice(pool) for _ in range(count - 1))]
 
@@ -92,17 +95,19 @@ def random_graph(seed):
         if differentiated and versions == [1]:
             program.case = program.branch
         pool = [placeholder(name, shape=[2]) for name in "xy"]
-        results = program.block(rng.random(), pool, 2 if differentiated else 3, 2)
+        # What the earlier runs left. A read at the end would race with the last trips of a loop.
+        state = [] if program.total is None else [program.total.read_value() + 0]
+        with tf.control_dependencies(state):
+            program.trips = tf.identity(program.trips)  # A lowered Case ignores its control inputs.
+            results = program.block(rng.random(), pool, 2 if differentiated else 3, 2)
         if differentiated:
             results += [grad for grad in tf.gradients(results, pool) if grad is not None]
-        if program.total is not None:
-            with tf.control_dependencies(results):
-                results.append(program.total.read_value())
-        return results
+        return results + state
 
     graph_def, outputs = build(function, versions[0])
     wanted = answers(graph_def, outputs, RUNS, initialise=True)
-    assert None not in wanted
+    if None in wanted:  # TensorFlow builds a few mixtures that it then cannot run.
+        return random_graph(seed + 3000)
     return scramble(graph_def, [*INPUTS, *outputs, "init"], seed), outputs, wanted
 
 

@@ -171,3 +171,4 @@ def test_the_limit_on_nesting(depth):
             prepared(function)
     else:
         assert len(nodes_with(prepared(function), "If")) == depth
+        ttf.from_tensorflow(build(function)[0], outputs=["out0"])  # The converter's recursion fits too.

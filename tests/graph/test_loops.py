@@ -150,6 +150,39 @@ def test_a_frozen_function_whose_control_flow_tensorflow_has_lowered():
     assert_same(answers(exported, ["Identity"], RUNS), [[np.asarray(function(**feeds))] for feeds in RUNS])
 
 
+@both_dialects
+def test_the_gradient_of_a_scan_inside_a_branch(version):
+    def function():
+        x = inputs()
+        scan = lambda: tf.reduce_sum(tf.scan(lambda a, b: tf.sin(a * b), tf.stack([x, x * 2, x + 1])))  # noqa: E731
+        return tf.gradients(tf.square(tf.cond(x > 0, scan, lambda: x)), x)
+
+    runs = [{"x": 0.7, "n": 0}, {"x": -2.0, "n": 0}]
+    wanted = check_export(function, runs, version)
+    model = ttf.compile(build(function, version)[0], inputs=["x", "n"], outputs=["out0"])
+    assert_same([[model(**feeds)] for feeds in runs], wanted)
+
+
+@both_dialects
+def test_an_assert_that_nothing_waits_for_never_runs(version):
+    def step(value):
+        tf.raw_ops.Assert(condition=value > 100, data=["unwired"])
+        return value * 2
+
+    assert None not in check_export(lambda: repeat(step, inputs()), RUNS, version)
+
+
+def test_loops_in_two_branches_have_distinct_names():
+    def function():
+        x = inputs()
+        return tf.cond(x > 0, lambda: repeat(tf.sin, x), lambda: repeat(tf.cos, x))
+
+    assert {loop.name for loop in nodes_with(prepared(function, 2), "While")} == {
+        "cond/while",
+        "cond/while_1",
+    }
+
+
 def test_a_value_inside_a_loop_cannot_be_an_output():
     graph_def, _ = build(lambda: repeat(tf.sin, inputs()))
     with pytest.raises(ttf.GraphError, match="'while/Sin' is inside the loop"):

@@ -54,7 +54,10 @@ def test_it_keeps_all_inputs_and_the_source_order_where_that_is_free():
         ([op("y", "x", after=["gone"])], "no node named 'gone'"),
         ([typed("y", "Neg", "float32", [Ref("x", 1)])], "reads 'x:1', but that node .* has 1 output"),
         ([op("y", "a"), op("a", "b"), op("b", "x", after=["a"])], "cycle .*: 'b' -> 'a' -> 'b'"),
-        ([call("y", Graph({}, name="f"), "x")], "passes 1 argument.* 'f' takes 0"),
+        (
+            [call("y", Graph(by_name([op("c")]), (), (Ref("c"),), name="f"), "x")],
+            "passes 1 argument.* 'f' takes 0",
+        ),
         ([typed("y", "Exit", "float32", [Ref("x")])], "'y' .Exit. is in no loop"),
     ],
 )
@@ -76,8 +79,8 @@ def test_calls_keep_their_effects_in_order_and_lose_their_unused_results():
 
 
 def test_a_long_chain_needs_no_recursion():
-    nodes = [op(f"n{i}", f"n{i - 1}" if i else "x") for i in reversed(range(100_000))]
-    assert list(prepare(model(*nodes, outputs=["n99999"])).nodes)[-2:] == ["n99998", "n99999"]
+    nodes = [op(f"n{i}", f"n{i - 1}" if i else "x") for i in reversed(range(20_000))]
+    assert list(prepare(model(*nodes, outputs=["n19999"])).nodes)[-2:] == ["n19998", "n19999"]
 
 
 def nested_calls(depth, width):

@@ -73,7 +73,7 @@ def constant(name: str, value: Any, dtype: str) -> Node:
 
 def redirect(node: Node, aliases: Mapping[Ref, Ref]) -> Node:
     """The node, reading `aliases[ref]` where it read `ref`."""
-    if not any(ref in aliases for ref in node.inputs):
+    if not aliases or aliases.keys().isdisjoint(node.inputs):
         return node
     return replace(node, inputs=tuple(aliases.get(ref, ref) for ref in node.inputs))
 

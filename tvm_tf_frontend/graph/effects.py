@@ -65,9 +65,9 @@ def _essential_effects(graph: Graph) -> tuple[str, ...]:
     for node in reversed(list(graph.nodes.values())):
         if node.name not in wanted:
             continue
-        if node.op in _PLUMBING or node.op in ("ReadVariableOp", "VarHandleOp"):
+        if node.op in _PLUMBING:
             wanted.update(dependencies(node))
-        elif node.op in STRUCTURED and not any(inner.effects for inner in node.subgraphs()):
+        elif node.op in _HARMLESS or (node.op in STRUCTURED and not has_effect(node)):
             wanted.update(node.controls)
         else:
             essential.append(node.name)

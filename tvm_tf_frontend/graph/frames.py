@@ -16,6 +16,7 @@ from .order import MERGES, NEXT_ITERATIONS, SWITCHES, dependencies, prune, sort
 
 _ENTERS = frozenset({"Enter", "RefEnter"})
 _EXITS = frozenset({"Exit", "RefExit"})
+_FRAMING = _ENTERS | _EXITS | NEXT_ITERATIONS
 
 # The `frame_name`s of the loops around a node, outermost first.
 Frame = tuple[str, ...]
@@ -23,9 +24,9 @@ Frame = tuple[str, ...]
 
 def lift_loops(graph: Graph, finish: Callable[[Graph], Graph]) -> Graph:
     """Replace each frame by a While, innermost first. `finish` prepares its condition and its body."""
-    frames = _assign_frames(graph)
-    if not any(frames.values()):
+    if not any(node.op in _FRAMING for node in graph.nodes.values()):
         return graph
+    frames = _assign_frames(graph)
     members: dict[Frame, list[Node]] = {(): []}
     for node in graph.nodes.values():
         members.setdefault(frames[node.name], []).append(node)

@@ -48,13 +48,14 @@ def structured(
 
 def from_tf2(node: Node) -> Node:
     """A TF2 control-flow node under its canonical op, with its subgraphs' names in its scope."""
-    node = replace(node, op=SPELLINGS[node.op])
-    _check_signatures(node)
+    node = respelt(node)
     graphs = subgraphs_of(map_subgraphs(node, lambda graph: _qualify(graph, node.name)))
     return structured(node.name, node.op, node.inputs, graphs, node.controls)
 
 
-def _check_signatures(node: Node) -> None:
+def respelt(node: Node) -> Node:
+    """The node under its canonical op, checked to fit its functions."""
+    node = replace(node, op=SPELLINGS[node.op])
     graphs, operands = subgraphs_of(node), len(operands_of(node))
     if not graphs:
         raise GraphError(f"Node '{node.name}' ({node.op}) has no branches. Export the graph again.")
@@ -67,6 +68,7 @@ def _check_signatures(node: Node) -> None:
                 f"result(s), but '{graph.name}' has {len(graph.inputs)} and {len(graph.outputs)}. "
                 "Export the graph again."
             )
+    return node
 
 
 def _qualify(graph: Graph, scope: str) -> Graph:
@@ -161,6 +163,23 @@ def _keep_inputs(graph: Graph, order: list[int], twins: Mapping[int, int]) -> Gr
     nodes = by_name([*(graph.nodes[name] for name in inputs), *rest])
     outputs = tuple(aliases.get(ref, ref) for ref in graph.outputs)
     return replace(graph, nodes=nodes, inputs=inputs, outputs=outputs)
+
+
+def with_distinct_loops(graph: Graph, loops: set[str]) -> Graph:
+    """Rename the loops whose names another has, in some other branch or function."""
+    renamed = {}
+    for name in (name for name, node in graph.nodes.items() if node.op == "While"):
+        if name in loops:
+            renamed[name] = Names([*loops, *graph.nodes]).fresh(name)
+        loops.add(renamed.get(name, name))
+    graph = rename(graph, renamed) if renamed else graph
+    nodes = (
+        map_subgraphs(node, lambda inner: with_distinct_loops(inner, loops))
+        if node.op in STRUCTURED
+        else node
+        for node in graph.nodes.values()
+    )
+    return replace(graph, nodes=by_name(nodes))
 
 
 def label_arguments(graph: Graph, sources: Mapping[str, str] | None = None) -> Graph:

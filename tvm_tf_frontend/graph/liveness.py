@@ -3,7 +3,7 @@
 One worklist spans all depths, so a carried value that feeds only itself is found dead in linear time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from .edit import by_name, redirect
@@ -13,12 +13,15 @@ from .ir import Graph, Node, Ref
 
 _RUNS = -1  # In place of a port: the node must run, whichever of its results are read.
 
+Opens = Callable[[Node], bool]
+
 
 class _Scope:
     """A graph at one place in the model, and what is known to be needed in it."""
 
-    def __init__(self, graph: Graph, owner: tuple["_Scope", Node] | None = None) -> None:
+    def __init__(self, graph: Graph, opens: Opens, owner: tuple["_Scope", Node] | None = None) -> None:
         self.graph = graph
+        self.opens = opens
         self.owner = owner
         self.positions = {name: index for index, name in enumerate(graph.inputs)}
         self.needed: set[Ref] = set()
@@ -28,9 +31,12 @@ class _Scope:
         return Ref(name, _RUNS) in self.needed
 
 
-def prune_deeply(graph: Graph) -> Graph:
-    """Keep the graph's inputs, and at every depth only what its outputs and effects need."""
-    root = _Scope(graph)
+def prune_deeply(graph: Graph, opens: Opens = lambda node: node.op in STRUCTURED) -> Graph:
+    """Keep the graph's inputs, and at every depth only what its outputs and effects need.
+
+    `opens` picks the If, Case and While nodes to look into. Any other node needs all its inputs.
+    """
+    root = _Scope(graph, opens)
     pending = [(root, ref) for ref in (*graph.outputs, *_running((*graph.inputs, *graph.effects)))]
     while pending:
         scope, ref = pending.pop()
@@ -47,17 +53,19 @@ def _running(names: tuple[str, ...]) -> list[Ref]:
 
 def _to_compute(scope: _Scope, node: Node, port: int) -> Iterator[tuple[_Scope, Ref]]:
     yield scope, Ref(node.name, _RUNS)
+    if not scope.opens(node):
+        return
     if node.op == "While":
         body = _children(scope, node)[1]
         yield scope, node.inputs[port]
         yield body, body.graph.outputs[port]
-    elif node.op in STRUCTURED:
+    else:
         yield from ((branch, branch.graph.outputs[port]) for branch in _children(scope, node))
 
 
 def _to_run(scope: _Scope, node: Node) -> Iterator[tuple[_Scope, Ref]]:
     yield from ((scope, ref) for ref in _running(node.controls))
-    if node.op in STRUCTURED:
+    if scope.opens(node):
         children = _children(scope, node)
         yield (children[0], children[0].graph.outputs[0]) if node.op == "While" else (scope, node.inputs[0])
         yield from ((child, ref) for child in children for ref in _running(child.graph.effects))
@@ -71,7 +79,9 @@ def _to_run(scope: _Scope, node: Node) -> Iterator[tuple[_Scope, Ref]]:
 
 def _children(scope: _Scope, node: Node) -> list[_Scope]:
     if node.name not in scope.children:
-        scope.children[node.name] = [_Scope(graph, (scope, node)) for graph in subgraphs_of(node)]
+        scope.children[node.name] = [
+            _Scope(graph, scope.opens, (scope, node)) for graph in subgraphs_of(node)
+        ]
     return scope.children[node.name]
 
 
@@ -79,20 +89,19 @@ def _rebuild(scope: _Scope, arguments: list[int], results: list[int]) -> Graph:
     graph = scope.graph
     inputs = tuple(graph.inputs[index] for index in arguments)
     kept = set(inputs)
+    nodes = {name: node for name, node in graph.nodes.items() if name in kept or scope.runs(name)}
     aliases: dict[Ref, Ref] = {}
-    nodes = []
-    for node in graph.nodes.values():
-        if not scope.runs(node.name) and node.name not in kept:
-            continue
-        node = redirect(node, aliases)
-        if node.op in STRUCTURED:
-            count = len(subgraphs_of(node)[-1].outputs)
-            ports = [port for port in range(count) if Ref(node.name, port) in scope.needed]
-            aliases.update({Ref(node.name, old): Ref(node.name, new) for new, old in enumerate(ports)})
-            node = _narrow(node, scope.children[node.name], ports)
-        nodes.append(node)
+    for name, children in scope.children.items():
+        ports = [port for port in range(len(children[-1].graph.outputs)) if Ref(name, port) in scope.needed]
+        aliases.update({Ref(name, old): Ref(name, new) for new, old in enumerate(ports)})
+        nodes[name] = _narrow(nodes[name], children, ports)
     outputs = tuple(aliases.get(graph.outputs[port], graph.outputs[port]) for port in results)
-    return replace(graph, nodes=by_name(nodes), inputs=inputs, outputs=outputs)
+    return replace(
+        graph,
+        nodes=by_name(redirect(node, aliases) for node in nodes.values()),
+        inputs=inputs,
+        outputs=outputs,
+    )
 
 
 def _narrow(node: Node, children: list[_Scope], ports: list[int]) -> Node:

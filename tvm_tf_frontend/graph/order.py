@@ -25,7 +25,9 @@ def ancestors(nodes: Mapping[str, Node], roots: Iterable[str]) -> set[str]:
         name = pending.pop()
         if name not in found and name in nodes:
             found.add(name)
-            pending += dependencies(nodes[name])
+            node = nodes[name]
+            pending += [ref.node for ref in node.inputs]
+            pending += node.controls
     return found
 
 

@@ -6,10 +6,10 @@ from .branches import lift_branches
 from .edit import by_name, map_subgraphs
 from .effects import drop_idle, pin_effects
 from .frames import lift_loops
-from .functional import SPELLINGS, bypass_unchanged, from_tf2, label_arguments
+from .functional import SPELLINGS, bypass_unchanged, from_tf2, label_arguments, respelt, with_distinct_loops
 from .gradients import keep_summed_axes
 from .inline import CALLS, inline_calls
-from .ir import Graph
+from .ir import Graph, Node
 from .limits import check_limits
 from .liveness import prune_deeply
 from .order import prune, sort, validate
@@ -23,9 +23,28 @@ def prepare(graph: Graph) -> Graph:
     """
     graph = prune(graph)
     check_limits(graph)
-    graph = label_arguments(prune_deeply(settle_refs(_flatten(graph, {}))))
+    graph = prune_deeply(settle_refs(_flatten(_prune_lowered(graph), {})))
+    graph = label_arguments(with_distinct_loops(graph, set()))
     check_limits(graph)
     return graph
+
+
+def _is_lowered(node: Node) -> bool:
+    return node.op in SPELLINGS and bool(node.attrs.get("_lower_using_switch_merge"))
+
+
+def _prune_lowered(graph: Graph) -> Graph:
+    """Prune as a Session does, which first lowers most TF2 control flow to Switch and Merge.
+
+    So a write or an Assert in there runs only if it is a control output, or leads to a result that is read.
+    """
+
+    def opened(graph: Graph) -> Graph:
+        validate(graph)
+        nodes = (map_subgraphs(respelt(n), opened) if _is_lowered(n) else n for n in graph.nodes.values())
+        return replace(graph, nodes=by_name(nodes))
+
+    return prune_deeply(opened(graph), _is_lowered) if any(map(_is_lowered, graph.nodes.values())) else graph
 
 
 def _flatten(graph: Graph, done: dict[Graph, Graph]) -> Graph:

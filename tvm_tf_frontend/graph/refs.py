@@ -20,14 +20,14 @@ _WRITES = frozenset(
 )
 
 
-def _writes(node: Node) -> bool:
-    return node.op in _WRITES or node.op.startswith(("Apply", "SparseApply"))
+def _writes(op: str) -> bool:
+    return op in _WRITES or op.startswith(("Apply", "SparseApply"))
 
 
 def is_ref(nodes: Mapping[str, Node], ref: Ref) -> bool:
     """Whether the tensor may be a variable itself, whose value can change, rather than a value."""
     node = nodes[ref.node]
-    return node.op in VARIABLES or node.op == "RefIdentity" or (_writes(node) and node.op != "CountUpTo")
+    return node.op in VARIABLES or node.op == "RefIdentity" or (_writes(node.op) and node.op != "CountUpTo")
 
 
 def settle_refs(graph: Graph) -> Graph:
@@ -36,7 +36,10 @@ def settle_refs(graph: Graph) -> Graph:
     Afterwards no RefIdentity is left, and an Identity of a variable is a read at that moment. Outputs and
     carried values are always values; only operands and invariants pass a variable into a subgraph.
     """
-    return _settle(graph, set(), written=any(map(_writes, graph.walk())))
+    ops = {node.op for node in graph.walk()}
+    if ops.isdisjoint({"RefIdentity", *VARIABLES}):
+        return graph
+    return _settle(graph, set(), written=any(map(_writes, ops)))
 
 
 def _settle(graph: Graph, refs: set[Ref], written: bool) -> Graph:

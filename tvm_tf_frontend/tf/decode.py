@@ -256,9 +256,6 @@ def _bind(signature: Any, attrs: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _effects(function: Any, nodes: Mapping[str, Node]) -> tuple[str, ...]:
-    if not function.control_ret:
-        # Functions from before control outputs ran every op that is there only for its effect.
-        return tuple(node.name for node in nodes.values() if node.stateful and node.dtypes == ())
     wanted = set(function.control_ret.values())
     return (*(name for name in nodes if name in wanted), *sorted(wanted - nodes.keys()))
 

@@ -173,7 +173,7 @@ class Inference:
         annotations = self._library[graph.name].arg_attr if graph.name in self._library else {}
         bound = {}
         for index, (name, value) in enumerate(zip(graph.inputs, arguments, strict=False)):
-            if value is None:
+            if _shape(value).rank is None and (value is None or value.dtype.is_numpy_compatible):
                 attrs = annotations[index].attr if index in annotations else {}
                 shapes = attrs["_output_shapes"].list.shape if "_output_shapes" in attrs else []
                 dtype = (graph.nodes[name].dtypes or (None,))[0]
@@ -192,6 +192,8 @@ class Inference:
     def _infer(self, node: Node, inputs: list[Value], count: int, strict: bool) -> list[Value]:
         if node.op in _FORWARDS:
             return inputs
+        if node.op == "_Arg" and node.attrs.get("_output_shapes"):
+            return [self.unknown(node.attrs["T"], tensor_shape(node.attrs["_output_shapes"][0]))]
         if node.op in _FORKS:
             return inputs[:1] * count
         if node.op in CALLS:
