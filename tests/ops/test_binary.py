@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tvm import tirx
+
+import tvm_tf_frontend as ttf
 
 from .harness import assert_same, case, floats, ints, raw, run_cases, seed, table
 from .numeric import EXTREMES, PAIRS, kernel_dtypes, values
@@ -98,3 +101,13 @@ def test_any_shapes_that_broadcast(unknown):
 
     for outcome in run_cases([draw() for _ in range(20)], "llvm", unknown):
         assert_same(*outcome)
+
+
+def test_arithmetic_on_sizes_needs_no_kernel():
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder("float32", [None, None, 6])
+        sizes = tf.shape(x)
+        rows = tf.math.cumprod(sizes)[1] * tf.truncatediv(sizes[2], 2)
+        tf.reshape(x, [rows, tf.maximum(sizes[2] % 4, 1) ** 1])
+    module, _ = ttf.from_tensorflow(graph)
+    assert not any(isinstance(function, tirx.PrimFunc) for function in module.functions.values())

@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 
-from .harness import floats, raw, seed, table
+from .harness import assert_same, floats, raw, seed, table
 
 seed(__name__)
 
@@ -24,10 +24,15 @@ def triangular(*shape, dtype="float32"):
     return floats(*shape, dtype=dtype) + np.eye(shape[-1], dtype=dtype) * 5
 
 
+def same_triangle(ours, theirs):
+    """TensorFlow leaves the rest of a failed factor uninitialised."""
+    assert_same(ours, [np.tril(theirs[0])])
+
+
 CASES = [
     raw("Cholesky", input=definite(2, 5, 5)),
     raw("Cholesky", input=definite(3, 3, dtype="complex128")),
-    raw("Cholesky", input=np.float32([[[1, 2], [2, 1]], [[4, 0], [2, 5]]]), label="indefinite"),
+    raw("Cholesky", input=np.float32([[[1, 2], [2, 1]], [[4, 0], [2, 5]]]), label="indefinite", check=same_triangle),
     raw("Cholesky", input=floats(2, 3), raises=True),
     raw("Lu", input=regular(2, 4, 4)),
     raw("MatrixInverse", input=regular(2, 1, 6, 6)),

@@ -35,6 +35,7 @@ CASES = [
     raw("MatMul", a=ints(2, 3), b=ints(3, 4), label="int32"),
     raw("MatMul", a=floats(2, 3, dtype="float16"), b=floats(3, 1, dtype="float16"), label="float16"),
     raw("MatMul", a=floats(3, 2, dtype="complex64"), b=floats(3, 4, dtype="complex64"), transpose_a=True),
+    raw("MatMul", a=floats(2, 2, dtype="complex64"), b=[[1j], [2 - 1j]], label="complex-weights"),
     raw("MatMul", a=floats(2, 3), b=floats(2, 3), raises=True),
     raw("SparseMatMul", a=floats(2, 3), b=floats(4, 3), transpose_b=True, a_is_sparse=True),
     raw("BatchMatMul", x=floats(2, 3, 4), y=floats(2, 5, 4), adj_y=True),

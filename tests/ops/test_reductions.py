@@ -61,6 +61,7 @@ CASES = [
         for exclusive, reverse in itertools.product((False, True), repeat=2)
     ),
     raw("Cumsum", x=ints(3, 4), axis=fixed(-1), label="fed"),
+    raw("Cumsum", x=np.ones(3000, "float16"), axis=0, label="saturates"),
     raw("Cumsum", x=floats(2, 0), axis=1, label="empty"),
     raw("Cumsum", x=floats(2), axis=fixed(1), raises=True),
     raw("Cumprod", x=floats(4, dtype="complex64"), axis=0, exclusive=True),

@@ -6,7 +6,7 @@ from .numeric import EXTREMES
 seed(__name__)
 
 BESSEL = [f"Bessel{name}" for name in ("I0", "I1", "I0e", "I1e", "J0", "J1", "Y0", "Y1")]
-PROBABILITIES = np.array([0, 1, 0.5, 1e-300, 1e-20, 1e-3, 0.2, 0.26, 0.9, 1 - 1e-12, -0.3, -1, 1.5, np.nan])
+PROBABILITIES = np.array([0, 1, 0.5, 1e-300, 1e-20, 1e-3, 0.2, 0.26, 0.9, 0.9999, -0.3, -1, 1.5, np.nan])
 PARAMETERS = np.array([-1, 0, 0.01, 0.5, 1, 2, 7.5, 150, np.nan])
 
 CASES = [

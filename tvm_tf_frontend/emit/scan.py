@@ -53,13 +53,13 @@ def scan(
         return b.compute(x.shape, x.dtype, element, name="scan")
 
     description = {"op": "scan", "kind": kind, "axis": axis, "exclusive": exclusive, "reverse": reverse}
-    described = x.dtype not in dtypes.COMPLEX and x.known is None
+    described = x.dtype not in dtypes.COMPLEX | dtypes.HALVES and x.known is None
     with b.kernel(f"scan_{kind}", replaced(x.shape, axis, 1), description if described else None) as k:
         out = k.output(x.shape, x.dtype)
         total = kernel.Local(start, x.dtype)
         with kernel.loop(length) as step:
             at = replaced(k.index, axis, length - 1 - step if reverse else step)
             before = total.value
-            total.value = combine(before, x[at])
+            total.value = maths.round_to(combine(before, x[at]), x.dtype)  # as TensorFlow, unlike in sums
             out[at] = before if exclusive else total.value
     return out.tensor

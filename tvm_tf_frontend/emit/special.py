@@ -50,7 +50,7 @@ def digamma(x: Scalar) -> Scalar:
     value = value - sum(1 / (positive + k) for k in range(_ASYMPTOTIC))
     fraction = x - maths.round_half_even(x)
     reflected = where(fraction == 0, math.nan, value - math.pi / call("tan", fraction * math.pi))
-    return where(x < 0, reflected, value)
+    return where(x < 0, reflected, where(x == 0, -math.inf, value))
 
 
 def zeta(x: Scalar, q: Scalar) -> Scalar:
@@ -107,7 +107,9 @@ def betainc(a: Scalar, b: Scalar, x: Scalar) -> Scalar:
     log_beta = call("lgamma", a) + call("lgamma", b) - call("lgamma", a + b)
     share = exp(a * log(x) + b * maths.log1p(-x) - log_beta) / p
     share = share / _continued_fraction(maths.scalar(1, "float64"), term)
-    return where((a > 0) & (b > 0), where(mirror, 1 - share, share), math.nan)
+    value = where(x == 0, 0, where(x == 1, 1, where(mirror, 1 - share, share)))
+    undefined = (a < 0) | (b < 0) | (x < 0) | (x > 1) | ((a == 0) & (b == 0))
+    return where(undefined, math.nan, where(a == 0, 1, where(b == 0, 0, value)))
 
 
 def scaled_bessel_i(order: int, x: Scalar) -> Scalar:

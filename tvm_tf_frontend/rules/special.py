@@ -12,6 +12,10 @@ def _bessel_i(order: int, x: Any) -> Any:
     return special.scaled_bessel_i(order, x) * maths.exp(maths.absolute(x))
 
 
+def _bessel_y(order: int, x: Any) -> Any:
+    return maths.call(f"y{order}", maths.maximum(x, 0))  # TensorFlow gives -inf below 0 too
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Digamma": special.digamma,
     "Erfinv": special.erfinv,
@@ -22,7 +26,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Igammac": special.igammac,
     **{f"BesselI{order}": partial(_bessel_i, order) for order in (0, 1)},
     **{f"BesselI{order}e": partial(special.scaled_bessel_i, order) for order in (0, 1)},
-    **{f"Bessel{name}": partial(maths.call, name.lower()) for name in ("J0", "J1", "Y0", "Y1")},
+    **{f"BesselJ{order}": partial(maths.call, f"j{order}") for order in (0, 1)},
+    **{f"BesselY{order}": partial(_bessel_y, order) for order in (0, 1)},
 }
 
 
