@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ import tvm_tf_frontend as ttf
 from tvm_tf_frontend.compiler.cuda.routine import Unit
 
 from ..compiler.support import module
+from . import emulator
 
 # The first input's value chooses the fault. The block has 64 threads.
 FAULTS = {
@@ -51,10 +51,10 @@ def test_a_missing_barrier_gives_nan(faulty):
 def test_the_host_cannot_read_device_memory(faulty):
     program = (
         "import ctypes, resource\n"
-        "from tests.cuda import emulator\n"
         "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
         "pointer = ctypes.c_void_p()\n"
-        "assert emulator.runtime().cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(8)) == 0\n"
+        f"runtime = ctypes.CDLL({emulator.runtime()._name!r})\n"
+        "assert runtime.cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(8)) == 0\n"
         "ctypes.string_at(pointer, 1)\n"
     )
-    assert subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2]).returncode == -11
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -11

@@ -145,10 +145,20 @@ def test_state_survives_the_replay_of_a_graph(device):
     check(model, step, x)
 
 
+def test_a_graph_that_hands_back_no_tensor(device):
+    @traced(tf.TensorSpec([7]))
+    def function(x):
+        return tf.nn.log_softmax(x[:5]) + tf.reduce_sum(tf.nn.log_softmax(x * x))
+
+    model = ttf.compile(function, target="cuda")
+    for _ in range(2):
+        check(model, function, floats(7))
+
+
 def test_running_out_of_memory_is_an_error(device):
     @traced(tf.TensorSpec([], tf.int64))
     def ones(count):
-        return tf.ones([count])
+        return tf.fill(tf.stack([count]), 1.0)
 
     model = ttf.compile(ones, target="cuda")
     with pytest.raises(ttf.RunError, match="memory"):

@@ -1,4 +1,4 @@
-"""Scans, sorts and scatters at sizes that reach their parallel forms, and some arithmetic, against TensorFlow.
+"""Scans, sorts and scatters large enough for their parallel forms, and some arithmetic.
 
 `pytest tests/ops --target cuda` runs every op's own table.
 """
@@ -45,7 +45,12 @@ CASES = {
     "scatter-last-wins": scatter("TensorScatterUpdate", 40, 300, 3),
     "scatter-in-order": scatter("TensorScatterAdd", 7, 200, 2),
     "scatter-atomic": scatter("TensorScatterAdd", 7, 200, 2, "int32"),
-    "scatter-skips": raw("UnsortedSegmentSum", data=ints(90, dtype="int64"), segment_ids=ints(90, low=-1, high=4), num_segments=4),
+    "scatter-skips": raw(
+        "UnsortedSegmentSum",
+        data=ints(90, dtype="int64"),
+        segment_ids=ints(90, low=-1, high=4),
+        num_segments=4,
+    ),
     "scatter-max": scatter("TensorScatterMax", 9, 70, 1, "float16"),
     "where": raw("Where", condition=floats(30, 20) > 0),
     "argmax": raw("ArgMax", input=floats(4, 50), dimension=1),
@@ -54,8 +59,10 @@ CASES = {
     "bfloat16": case("Tanh", lambda x: tf.tanh(x) * 3, floats(40, dtype="bfloat16")),
     "complex": raw("Mul", x=floats(9, dtype="complex64"), y=floats(9, dtype="complex64")),
     "float-to-int": raw("Cast", x=np.array([-2.7, 2.7, 3e9, -3e9, np.nan], "float32"), DstT=tf.int32),
-    "pool": raw("MaxPool", input=floats(1, 7, 7, 5), ksize=[1, 3, 3, 1], strides=[1, 2, 2, 1], padding="SAME"),
-}  # fmt: skip
+    "pool": raw(
+        "MaxPool", input=floats(1, 7, 7, 5), ksize=[1, 3, 3, 1], strides=[1, 2, 2, 1], padding="SAME"
+    ),
+}
 
 
 @pytest.fixture(scope="module", params=["known", "unknown"])

@@ -1,4 +1,4 @@
-"""Each way of scheduling a map, a reduction or a product, on sizes that leave tiles and teams partly empty."""
+"""Each schedule of a map, a reduction or a product, on sizes that leave tiles and teams partly empty."""
 
 import re
 
@@ -81,7 +81,15 @@ add("softmax-unknown", lambda _, x: op.nn.softmax(x), softmax, (2, 3, 7), unknow
 add("softmax-long", lambda _, x: op.nn.softmax(x), softmax, (1, 20000))
 add("softmax-down", lambda _, x: op.nn.softmax(x, 0), lambda x: softmax(x, 0), (50, 20))
 add("layer-norm", layer_norm, normalised, (2, 3, 200))
-add("tvms-layer-norm", lambda _, x, a, b: op.nn.layer_norm(x, a, b, [1], 0.0), lambda x, a, b: normalised(x) * a + b, (5, 40), (40,), (40,), unknown=["a_", "_", "_"])  # fmt: skip
+add(
+    "tvms-layer-norm",
+    lambda _, x, a, b: op.nn.layer_norm(x, a, b, [1], 0.0),
+    lambda x, a, b: normalised(x) * a + b,
+    (5, 40),
+    (40,),
+    (40,),
+    unknown=["a_", "_", "_"],
+)
 product("matmul", (70, 33), (33, 65))
 product("matmul-small", (9, 20), (20, 30))
 product("matmul-in-parts", (2, 20, 601), (2, 601, 10))
@@ -146,9 +154,17 @@ def test_the_cases_cover_every_schedule(batch):
 def test_tensor_cores_round_their_operands_and_sum_in_float32(device, precision):
     # Both formats keep 11 bits, so they hold 2048 and not 2049. A sum in halves would stop at 2048.
     extra = {
-        "sums": (CASES["matmul"][0], [np.ones((8, 4099), "float32"), np.ones((4099, 8), "float32")], ["_a", "a_"]),
-        "rounds": (CASES["matmul"][0], [np.full((8, 8), 2048.5, "float32"), np.eye(8, dtype="float32")], ["_a", "a_"]),
-    }  # fmt: skip
+        "sums": (
+            CASES["matmul"][0],
+            [np.ones((8, 4099), "float32"), np.ones((4099, 8), "float32")],
+            ["_a", "a_"],
+        ),
+        "rounds": (
+            CASES["matmul"][0],
+            [np.full((8, 8), 2048.5, "float32"), np.eye(8, dtype="float32")],
+            ["_a", "a_"],
+        ),
+    }
     batch = compiled({name: CASES[name] for name in TENSOR_CORE_CASES} | extra, precision=precision)
     results = batch.run()
     assert set(re.findall(r"tensor_core_product<\w+, (\d+)>", batch.source)) == {"64", "128"}

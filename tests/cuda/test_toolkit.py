@@ -101,9 +101,8 @@ def test_a_toolkit_of_another_version_is_passed_over(nvcc, monkeypatch, tmp_path
 
 
 def test_the_wheels_compiler_is_found(nvcc, monkeypatch, tmp_path):
-    wrapper = script(
-        tmp_path / "nvidia" / "cu13" / "bin" / "nvcc", f'PATH="{os.environ["PATH"]}" exec {nvcc.nvcc} "$@"'
-    )
+    command = f'PATH="{os.environ["PATH"]}" exec {nvcc.nvcc} "$@"'
+    wrapper = script(tmp_path / "nvidia" / "cu13" / "bin" / "nvcc", command)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "nvidia", raising=False)
     for variable in ("PATH", "CUDA_HOME", "CUDA_PATH"):

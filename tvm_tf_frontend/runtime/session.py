@@ -176,6 +176,6 @@ def _run_error(error: Exception) -> Error:
     start, end = text.find(CHECK_OPEN), text.rfind(CHECK_CLOSE)
     if 0 <= start < end:
         return RunError(text[start + len(CHECK_OPEN) : end])
-    if "bad_alloc" in text or isinstance(error, MemoryError):
+    if "bad_alloc" in text or "out of memory" in text or isinstance(error, MemoryError):
         return RunError("There is not enough memory to run the model on these inputs.")
     return RunError(f"The model failed on these inputs: {text}")

@@ -1,7 +1,7 @@
 """A GPU made of the CPU, for tests.
 
 A model is compiled by nvcc and linked as always, and its host code runs as it is, against a mock of CUDA's
-runtime. Only its kernels are replaced: by the same source, compiled by g++. docs/cuda.md lists what is checked.
+runtime. Only its kernels are replaced, by the same source compiled by g++. docs/cuda.md has the details.
 """
 
 import ctypes

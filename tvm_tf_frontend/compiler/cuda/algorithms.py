@@ -113,7 +113,7 @@ def _combined(kind: str, old: str, new: str, dtype: str) -> str:
 
 
 def _add_atomically(c: Translator, base: Any, rows: Any, updates: Any, out: Any) -> None:
-    """Sums of integers do not depend on their order, and a histogram has too few rows to share the work by."""
+    """Integer sums do not depend on their order, and a histogram has too few rows to share the work by."""
     height, width = (c.size([size]) for size in base.shape)
     word = "unsigned" if str(base.dtype) == "int32" else "unsigned long long"
     with c.routine.for_each(c.size(base.shape)) as (code, i):

@@ -18,8 +18,8 @@ from ..options import Options
 from . import algorithms, maps, products, toolkit
 from .routine import Unit
 
-# The calls, other than of kernels, that neither keep a tensor nor return one. The converter's checks are these.
-_CHECKS = ("vm.builtin.match_shape", "vm.builtin.read_if_cond", "ffi.Shape")
+# The calls that make up the converter's run-time checks. They neither keep a tensor nor return one.
+_CHECKS = ("vm.builtin.match_shape", "vm.builtin.read_if_cond", "vm.builtin.tensor_to_shape", "ffi.Shape")
 
 
 class Backend:
@@ -103,7 +103,9 @@ class Backend:
         # Without `num_input`, no argument is assumed to stay at one address.
         alone = tvm.IRModule({mod.get_global_var("main"): mod["main"].without_attr("num_input")})
         with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
-            mod.update(relax.transform.RewriteCUDAGraph()(alone))
+            captured = relax.transform.RewriteCUDAGraph()(alone)
+        for var, function in captured.functions_items():
+            mod[var] = tvm_ffi.structural_map(function, (tvm.ir.Call, _with_register))
         return mod
 
     def _is_fixed(self, main: relax.Function) -> bool:
@@ -112,8 +114,15 @@ class Backend:
         tvm_ffi.structural_walk(main.body, ((relax.ExternFunc, tvm.ir.GlobalVar, relax.If), found.append))
         names = [str(getattr(item, "global_symbol", "")) for item in found]
         launches = [name for name in names if name not in _CHECKS]
-        is_known = not relax.analysis.defined_symbolic_vars(main)
+        is_known = not any(relax.analysis.tir_vars_in_type(parameter.ty) for parameter in main.params)
         return is_known and len(launches) > 3 and set(launches) <= set(self._unit.names)
+
+
+def _with_register(call: Any) -> Any:
+    """The result of a graph is released after use, but has no register if its type is the empty tuple."""
+    if getattr(call.op, "name", "") != "relax.call_builtin_with_ctx" or getattr(call.ty, "fields", True):
+        return call
+    return tvm.ir.Call(call.op, call.args, ty_args=[relax.AnyType()], ret_ty=relax.AnyType())
 
 
 def _allocation(dtype: str, shape: Sequence[Any], function: tirx.PrimFunc, call: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Kernels for maps, and for the reductions inside them: pooling, softmax, normalisation, depthwise filters."""
+"""Kernels for maps and the reductions inside them: pooling, softmax, normalisation, depthwise filters."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -95,9 +95,8 @@ def _awkward_reductions(work: Work, outer: Sequence[Expr], depth: int) -> Iterat
     for value in scalar.walk(work.body):
         if value.op != "reduce" or _length(value) < _LONG:
             continue
-        if value not in outer or _depth(work, value) < depth:
-            yield value
-        elif depth < len(work.axes) and _parts(value, rows) > 1:
+        is_repeated = value not in outer or _depth(work, value) < depth
+        if is_repeated or (depth < len(work.axes) and _parts(value, rows) > 1):
             yield value
 
 

@@ -161,7 +161,7 @@ def _split(product: _Product, parts: int) -> tuple[_Product, Expr]:
 
 
 def _template(product: _Product, cores: str | None) -> tuple[str, int, int, int]:
-    """The function of product.cuh or tensor_cores.cuh to call, its tile's height and width, and its threads."""
+    """The C++ template to call, the height and width of its tile, and its number of threads."""
     dtype = product.left.dtype
     m, n = (ix.estimate(ix.extent(axis)) for axis in product.work.axes[1:])
     large = min(m, n) >= 128 and _tiles(product, 128, 128) >= _ENOUGH_TILES and scalar.item_size(dtype) <= 4
