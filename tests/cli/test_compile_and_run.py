@@ -113,6 +113,15 @@ def test_a_bug_has_a_traceback_only_on_request(tvm_tf, files, monkeypatch):
         tvm_tf("compile", files / "dense.pb", "-o", "m.so")
 
 
+def test_an_interrupt_leaves_nothing(tvm_tf, files, monkeypatch):
+    def interrupt(*arguments, **options):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(api, "build", interrupt)
+    outcome = tvm_tf("compile", files / "dense.pb", "-o", "m.so")
+    assert (outcome.code, "Traceback" in outcome.err, os.listdir()) == (130, False, [])
+
+
 def test_bad_input_to_run(tvm_tf, files, tmp_path):
     library = files / "dense.so"
     np.savez("double.npz", x=X.astype(float))

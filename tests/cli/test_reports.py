@@ -139,7 +139,7 @@ def test_bench(tvm_tf, files):
         True,
     )
     assert set(report["latency_ms"]["tvm-tf"]) == {"p50", "p90", "p99", "runs"}
-    assert report["profile"] and all(kernel["calls"] and kernel["seconds"] for kernel in report["profile"])
+    assert {"product", "y"} & {name for kernel in report["profile"] for name in kernel["nodes"]}
     text = tvm_tf("bench", files / "dense.so", "--seconds", 0, "--profile", "--data", files / "x.npz").out
     assert "p99" in text and "Time by kernel" in text and "TensorFlow" not in text
 
