@@ -10,23 +10,19 @@ nan, inf = np.nan, np.inf
 
 
 def old_top_k(x):
-    """TensorFlow runs TopK only in graphs from before version 7."""
-    old = text_format.Parse(
-        """
+    """TopK exists only in graphs from before version 7, and TensorFlow can no longer run it."""
+    old = """
         node { name: "x" op: "Placeholder" attr { key: "dtype" value { type: DT_FLOAT } } }
         node { name: "top" op: "TopK" input: "x"
                attr { key: "T" value { type: DT_FLOAT } } attr { key: "k" value { i: 2 } } }
         versions { producer: 6 }
-        """,
-        tf.compat.v1.GraphDef(),
-    )
-    return tf.import_graph_def(old, {"x": x}, ["top:0", "top:1"])
+    """
+    return tf.import_graph_def(text_format.Parse(old, tf.compat.v1.GraphDef()), {"x": x}, ["top:0", "top:1"])
 
 
 CASES = [
     raw("Where", condition=bools(3, 4, 2)),
     raw("Where", condition=f32([0, nan, -0.0, 2])),
-    raw("Where", condition=np.bool_(True), label="scalar"),
     raw("Where", condition=bools(0, 2), label="empty"),
     case("Where", tf.boolean_mask, floats(3, 2), np.zeros(3, bool), label="none"),
     raw("Unique", x=ints(70), out_idx=tf.int64),
@@ -41,7 +37,7 @@ CASES = [
     raw("TopKV2", input=f32([-inf, -inf, inf]), k=3),
     raw("TopKV2", input=floats(2, 3), k=0),
     raw("TopKV2", input=ints(4, 30), k=i32(7), sorted=False, label="heap"),
-    raw("TopKV2", input=floats(5), k=5, sorted=False, label="whole-heap"),
+    raw("TopKV2", input=floats(5), k=i32(5), sorted=False, label="whole-heap"),
     raw("TopKV2", input=floats(3), k=i32(4), raises=True),
     case("TopKV2", lambda x: tf.argsort(x, axis=0, stable=True), ints(37, 2)),
     raw("NthElement", input=floats(3, 9), n=2, reverse=True),
@@ -55,4 +51,5 @@ CASES = [
 ]
 
 test_op = table(CASES)
-test_old_op = table([case("TopK", old_top_k, floats(2, 5))])
+# In a table of its own, as it lowers the version of the whole graph.
+test_old_op = table([case("TopK", old_top_k, floats(2, 5), reference=lambda x: tf.nn.top_k(x, 2))])

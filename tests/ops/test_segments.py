@@ -11,8 +11,9 @@ SPECIAL = f32([1, nan, 2, -inf, inf])
 PICKS = {"indices": i64([3, 0, 3, 1, 2]), "segment_ids": SORTED}
 
 
-def sum_gradient(x):
-    return tf.gradients(tf.reduce_sum(x, 1) ** 2, x)
+def reduced_shape(x):
+    """As the gradient of a sum works it out."""
+    return tf.ones(tf.dynamic_stitch([[0, 1, 2], [1]], [tf.shape(x), [1]]))
 
 
 CASES = [
@@ -55,7 +56,7 @@ CASES = [
     raw("DynamicPartition", data=ints(1), partitions=i32([2]), num_partitions=2, raises=True),
     raw("DynamicStitch", indices=[i32(2), i32([[1, 0], [3, 2]])], data=[floats(2), floats(2, 2, 2)]),
     raw("ParallelDynamicStitch", indices=[i32([1, 0]), ints(0)], data=[ints(2), ints(0)]),
-    case("DynamicStitch", sum_gradient, floats(2, 3, 4)),
+    case("DynamicStitch", reduced_shape, floats(2, 3, 4)),
     raw("DynamicStitch", indices=[i32([1, -1])], data=[floats(2)], raises=True),
     raw("Bincount", arr=ints(4, 5, low=0), size=i32(6), weights=floats(0)),
     raw("Bincount", arr=ints(9, low=0), size=12, weights=ints(9)),

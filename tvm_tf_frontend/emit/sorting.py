@@ -1,26 +1,27 @@
 """Stable sorting and binary search. NaN sorts as greater than every number."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from . import dims, dtypes, indexing, kernel, maths
 from .builder import Builder
 from .dims import Dim
-from .kernel import Local
+from .kernel import Local, Output
 from .scan import scan
 from .values import Tensor
-
-# Up to this many of the first in order are found sooner by insertion than by sorting everything.
-_FEW = 64
 
 # Inside a kernel: whether, in this row, the item at one position must come before that at another.
 Precedes = Callable[[Any, Any, Any], Any]
 
 
-def argsort(b: Builder, x: Tensor, *, descending: bool = False, count: Dim | None = None) -> Tensor:
+def argsort(
+    b: Builder, x: Tensor, *, descending: bool = False, count: Dim | None = None, ordered: bool = True
+) -> Tensor:
     """The int64 positions that put the last axis in order, equal elements staying in theirs.
 
-    With `count`, which must not exceed the length, only the first so many.
+    With `count`, which must not exceed the length, only the first so many. Unless `ordered`, those
+    come in the order of TensorFlow's TopK without `sorted`.
 
     A full sort's kernel is described as `{"op": "sort", "descending": descending}`. Its one input is
     [rows, n], never of halves; its outputs are the positions [rows, n] and scratch space [rows, 2, n].
@@ -34,11 +35,10 @@ def argsort(b: Builder, x: Tensor, *, descending: bool = False, count: Dim | Non
     def precedes(row: Any, i: Any, j: Any) -> Any:
         return less(keys[row, j], keys[row, i]) if descending else less(keys[row, i], keys[row, j])
 
-    if count != length and dims.proves(count <= _FEW):
-        order = _first_few(b, keys, count, precedes)
+    if count != length:
+        order = _select(b, keys, count, precedes, ordered=ordered)
     else:
         order = _merge_sort(b, keys, keys.shape, precedes, {"op": "sort", "descending": descending})
-        order = b.slice_axis(order, 1, 0, count)
     return b.reshape(order, [*batch, count])
 
 
@@ -137,75 +137,70 @@ def _merge_sort(
     return order.tensor
 
 
-def _first_few(b: Builder, keys: Tensor, count: Dim, precedes: Precedes) -> Tensor:
-    """Keep the best so far in order. Most elements lose to the last of them at once."""
+def _select(b: Builder, keys: Tensor, count: Dim, precedes: Precedes, *, ordered: bool) -> Tensor:
+    """The first `count` in O(n log count), step for step as TensorFlow's TopK finds them."""
     rows, length = keys.shape
-    with b.kernel("first_few", [rows]) as k:
-        (row,) = k.index
-        best = k.output([rows, count], "int64")
-        with kernel.loop(count) as i:
-            best[row, i] = 0
-        with kernel.when(count > 0), kernel.loop(length) as i:
-            slot = Local(maths.minimum(i, count))
+    with b.kernel("select", [rows]) as k:
+        heap = _Heap(k.output([rows, count + 1], "int64"), k.index[0], precedes)
+        seen = maths.minimum(count + 1, length)
+        with kernel.loop(seen) as i:
+            heap[i] = i
+        with kernel.loop(seen) as i:
+            heap.sink(heap[seen - 1 - i], seen - 1 - i, seen)
+        with kernel.when(count < length):
+            heap.pop(count + 1)
+        others = maths.where(count > 0, length - seen, 0)
+        with kernel.loop(others) as i, kernel.when(precedes(heap.row, seen + i, heap[0])):
+            heap.pop(count)
+            heap.push(seen + i, count - 1)
+        with kernel.when(ordered or dims.equal(count, length)), kernel.loop(count) as i:
+            last = heap[0]
+            heap.pop(count - i)
+            heap[count - i - 1] = last
+    return b.slice_axis(heap.slots.tensor, 1, 0, count)
 
-            def moves_up() -> Any:
-                return (slot.value > 0) & precedes(row, i, best[row, maths.maximum(slot.value - 1, 0)])
 
-            with kernel.repeat_while(moves_up):
-                with kernel.when(slot.value < count):
-                    best[row, slot.value] = best[row, slot.value - 1]
-                slot.value -= 1
-            with kernel.when(slot.value < count):
-                best[row, slot.value] = i
-    return best.tensor
+@dataclass
+class _Heap:
+    """Inside a kernel: a binary heap of positions, whose root is the last of them in order."""
 
+    slots: Output
+    row: Any
+    precedes: Precedes
 
-def greatest_as_heap(b: Builder, x: Tensor, count: Dim) -> Tensor:
-    """The positions of the `count` greatest along the last axis, in the order of TensorFlow's heap.
+    def __getitem__(self, slot: Any) -> Any:
+        return self.slots[self.row, slot]
 
-    That is what its TopK gives when not `sorted`. `count` must be less than the length.
-    """
-    *batch, length = x.shape
-    with b.kernel("top_heap", batch) as k:
-        heap = k.output([*batch, count + 1], "int64")
+    def __setitem__(self, slot: Any, item: Any) -> None:
+        self.slots[self.row, slot] = item
 
-        def at(slot: Any) -> Any:
-            return heap[[*k.index, slot]]
+    def follows(self, i: Any, j: Any) -> Any:
+        return self.precedes(self.row, j, i) | (~self.precedes(self.row, i, j) & (i > j))
 
-        def is_worse(i: Any, j: Any) -> Any:
-            p, q = x[[*k.index, i]], x[[*k.index, j]]
-            return less(p, q) | (~less(q, p) & (i > j))
+    def pop(self, size: Any) -> None:
+        self.sink(self[size - 1], 0, size - 1)
 
-        def sink(item: Any, start: Any, size: Any) -> None:
-            slot, end = Local(start, "int64"), Local(size, "int64")
-            with kernel.repeat_while(lambda: 2 * slot.value + 1 < end.value):
-                left = 2 * slot.value + 1
-                right = maths.minimum(left + 1, end.value - 1)
-                child = maths.where(is_worse(at(right), at(left)), right, left)
-                with kernel.when(is_worse(at(child), item)):
-                    heap[[*k.index, slot.value]] = at(child)
-                    slot.value = child
-                with kernel.otherwise():
-                    end.value = 0
-            heap[[*k.index, slot.value]] = item
+    def push(self, item: Any, size: Any) -> None:
+        slot = Local(size, "int64")
 
-        def append(item: Any) -> None:
-            slot = Local(count - 1, "int64")
+        def parent() -> Any:
+            return maths.maximum(slot.value - 1, 0) >> 1
 
-            def parent() -> Any:
-                return maths.maximum(slot.value - 1, 0) >> 1
+        with kernel.repeat_while(lambda: (slot.value > 0) & self.follows(item, self[parent()])):
+            self[slot.value] = self[parent()]
+            slot.value = parent()
+        self[slot.value] = item
 
-            with kernel.repeat_while(lambda: (slot.value > 0) & is_worse(item, at(parent()))):
-                heap[[*k.index, slot.value]] = at(parent())
-                slot.value = parent()
-            heap[[*k.index, slot.value]] = item
-
-        with kernel.loop(count + 1) as i:
-            heap[[*k.index, i]] = i
-        with kernel.loop(count + 1) as i:
-            sink(at(count - i), count - i, count + 1)
-        sink(at(count), 0, count)
-        with kernel.loop(length - count - 1) as i, kernel.when(is_worse(at(0), count + 1 + i) & (count > 0)):
-            sink(at(count - 1), 0, count - 1)
-            append(count + 1 + i)
-    return b.slice_axis(heap.tensor, len(batch), 0, count)
+    def sink(self, item: Any, start: Any, size: Any) -> None:
+        """Put `item` in the slot `start`, or as far below it as it belongs."""
+        slot, end = Local(start, "int64"), Local(size, "int64")
+        with kernel.repeat_while(lambda: 2 * slot.value + 1 < end.value):
+            left = 2 * slot.value + 1
+            right = maths.minimum(left + 1, end.value - 1)
+            child = maths.where(self.follows(self[right], self[left]), right, left)
+            with kernel.when(self.follows(self[child], item)):
+                self[slot.value] = self[child]
+                slot.value = child
+            with kernel.otherwise():
+                end.value = 0
+        self[slot.value] = item

@@ -70,11 +70,7 @@ def _count_along_rows(b: Builder, x: Tensor, count: Tensor, what: str) -> Dim:
 @rule("TopKV2", limits=_NAN)
 def top_k_v2(b: Builder, x: Tensor, k: Tensor, *, sorted: bool, index_type: str = "int32") -> list[Tensor]:
     count = _count_along_rows(b, x, k, "k")
-    (order,) = b.branch(
-        not sorted and count < x.shape[-1],
-        lambda: [sorting.greatest_as_heap(b, x, count)],
-        lambda: [sorting.argsort(b, x, descending=True, count=count)],
-    )
+    order = sorting.argsort(b, x, descending=True, count=count, ordered=sorted)
     return [indexing.take(b, x, order, x.rank - 1, x.rank - 1), b.cast(order, index_type)]
 
 

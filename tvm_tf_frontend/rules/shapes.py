@@ -32,7 +32,7 @@ def rank(b: Builder, x: Tensor) -> Tensor:
     return b.constant(x.rank, "int32")
 
 
-@rule("Reshape")
+@rule("Reshape", limits="the length of `shape` must be known")
 def reshape(b: Builder, x: Tensor, shape: Tensor) -> Tensor:
     b.require_rank(shape, 0, 1, what="the shape")
     sizes = b.ints(shape)
@@ -50,7 +50,7 @@ def reshape(b: Builder, x: Tensor, shape: Tensor) -> Tensor:
 
 def _missing_size(x: Tensor, given: Sequence[Dim]) -> Dim:
     rest = dims.product(given)
-    if dims.proves(rest > 0) or (rest != 0 and x.size // rest * rest == x.size):
+    if dims.proves(rest > 0) or (0 not in (rest, x.size) and x.size // rest * rest == x.size):
         return x.size // rest
     # Where a given size is 0, TensorFlow leaves the zeros on both sides out of the division.
     total = dims.select(rest > 0, x.size, dims.product(dims.maximum(size, 1) for size in x.shape))

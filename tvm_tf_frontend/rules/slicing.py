@@ -111,7 +111,7 @@ def strided_window(b: Builder, shape: Sequence[Dim], spec: Sequence[Tensor], mas
             window.add_axis(_single_index(b, begin[n], next(limits), len(window.begin)), 1, 1, kept=False)
         else:
             start, stop = None if begin_mask >> n & 1 else begin[n], None if end_mask >> n & 1 else end[n]
-            window.add_axis(*_range_of(b, *map(_tamed, (start, stop, strides[n])), next(limits)))
+            window.add_axis(*_range_of(b, _tamed(start), _tamed(stop), _tamed(strides[n]), next(limits)))
     for limit in limits:
         window.add_axis(0, 1, limit)
     return window
