@@ -22,7 +22,14 @@ from tvm_tf_frontend.emit.tensors import to_tvm
 from tvm_tf_frontend.runtime.interface import ATTRIBUTE, Interface
 
 BATCH = 24
-TOLERANCE = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 2e-5, "float64": 1e-10, "complex64": 2e-5, "complex128": 1e-10}  # fmt: skip
+TOLERANCE = {
+    "float16": 4e-3,
+    "bfloat16": 3e-2,
+    "float32": 2e-5,
+    "float64": 1e-10,
+    "complex64": 2e-5,
+    "complex128": 1e-10,
+}
 
 # (engine, whether dims are unknown). `stock` is plain tvm.compile.
 MODES = {
@@ -101,7 +108,7 @@ def case(op, build, *operands, **options):
 
 
 def raw(op, *, label="", raises=False, tolerance=None, check=None, **arguments):
-    """A case of `tf.raw_ops.<op>`. Arrays, `fixed` values and lists of arrays are fed; the rest is constant."""
+    """A case of `tf.raw_ops.<op>`. Arrays and `fixed` values, in lists too, are fed; the rest is constant."""
 
     def is_fed(value):
         return isinstance(value, np.ndarray | np.generic | Fixed)

@@ -77,7 +77,7 @@ def _input(b: Builder, node: Node, name: str, named: dict[str, Dim]) -> Tensor |
         )
     if dtype not in dtypes.NUMERIC:
         raise UnsupportedError(
-            f"input '{name}' has dtype {dtype}, which cannot be compiled; cut the graph after it with `inputs=`"
+            f"input '{name}' has dtype {dtype}, which cannot be compiled; cut after it with `inputs=`"
         )
     for size in shape:
         if isinstance(size, str) and size not in named:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
+from ..errors import GraphError
 from . import dims, dtypes, maths
 from .dims import Dim
 from .kernel import fold
 from .movement import Movement, broadcast_element, broadcasts_statically, suits_relax
 from .tensors import SMALL
 from .values import Tensor
-from ..errors import GraphError
 
 Operand = Any  # a Tensor, or a number or dim that takes the other operand's dtype
 
@@ -151,7 +151,7 @@ class Arithmetic(Movement):
                 return reduce(combine, (read(i, j) for j in np.ndindex(*extents)), start)
             return fold(extents, start, lambda total, *j: combine(total, read(i, j)))
 
-        unrolled = 0 in x.shape and count == 0 or (x.known is not None and x.known.size <= SMALL)
+        unrolled = count == 0 or (x.known is not None and x.known.size <= SMALL)
         described = not unrolled and x.dtype not in dtypes.COMPLEX and 0 not in x.shape
         description = {"op": "reduce", "kind": kind, "axes": axes} if described else None
         return self.compute(shape, x.dtype, element, name=kind, description=description)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
+from ..errors import GraphError, UnsupportedError
 from . import dims, driver
 from .arithmetic import Arithmetic
 from .dims import Dim, Sym
@@ -16,7 +17,6 @@ from .kinds import Forget, Kind, TensorKind, field, join, kind_of
 from .scope import LoopScope, Scope
 from .tensors import Undecided
 from .values import Resource, Tensor, Value
-from ..errors import GraphError, UnsupportedError
 
 Condition = Tensor | Dim
 Region = Callable[[], Sequence[Any]]

@@ -69,7 +69,7 @@ class Sym:
     @cached_property
     def bounds(self) -> Bounds:
         ranges = [
-            reduce(_multiply_bounds, (factor.bounds for factor in factors), (weight, weight))
+            reduce(_multiply_bounds, [bounds(weight), *(factor.bounds for factor in factors)])
             for factors, weight in self.terms.items()
         ]
         return sum(low for low, _ in ranges), sum(high for _, high in ranges)
@@ -192,11 +192,11 @@ def negate(condition: Dim) -> Dim:
 
 
 def all_of(conditions: Iterable[Dim]) -> Dim:
-    return reduce(minimum, conditions, True)
+    return reduce(minimum, [True, *conditions])
 
 
 def any_of(conditions: Iterable[Dim]) -> Dim:
-    return reduce(maximum, conditions, False)
+    return reduce(maximum, [False, *conditions])
 
 
 def minimum(a: Dim, b: Dim) -> Dim:

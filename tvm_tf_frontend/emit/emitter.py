@@ -9,11 +9,11 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from ..errors import CHECK_CLOSE, CHECK_OPEN, GraphError
+from ..tir.writer import int64
 from . import dims, dtypes
 from .dims import Dim, Sym, Symbol
 from .scope import Scope
-from ..errors import CHECK_CLOSE, CHECK_OPEN, GraphError
-from ..tir.writer import int64
 
 ANY = relax.AnyType()
 BOOL = tvm.ir.PrimType("bool")

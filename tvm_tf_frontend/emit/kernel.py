@@ -14,11 +14,11 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
+from ..tir.writer import Writer, block, buffer, int64
 from . import dims, dtypes
 from .dims import Dim, Sym, Symbol
 from .scalar import Complex, Scalar, active_kernel, scalar, truth
 from .values import Tensor
-from ..tir.writer import Writer, block, buffer, int64
 
 DESCRIPTION = "ttf.kernel"
 
@@ -250,7 +250,7 @@ def _known_element(tensor: Tensor, at: Sequence[Scalar]) -> Any:
         return None
     if tensor.known.size == 1:
         return tensor.known.flat[0]
-    position = tuple(index.known for index in at)
+    position: Any = tuple(index.known for index in at)
     in_range = all(
         isinstance(i, int) and 0 <= i < n for i, n in zip(position, tensor.known.shape, strict=True)
     )

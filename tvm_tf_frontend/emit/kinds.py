@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 from tvm import relax
 
+from ..errors import UnsupportedError
+from ..tir.writer import int64
 from . import dims
 from .dims import Dim
 from .values import Maybe, Opaque, Resource, Tensor, TensorList, Value
-from ..errors import UnsupportedError
-from ..tir.writer import int64
 
 Partial = tuple[Dim | None, ...]
 Forget = Callable[[Dim | None], Dim | None]
@@ -132,7 +132,7 @@ class HandleKind:
     def join(self, other: "HandleKind") -> "HandleKind":
         if self.resource is not other.resource:
             raise UnsupportedError(
-                f"whether a handle is '{self.resource.name}' or '{other.resource.name}' is decided at run time"
+                f"a handle is '{self.resource.name}' on one path and '{other.resource.name}' on another"
             )
         return self
 

@@ -24,8 +24,17 @@ from .scalar import (
 )
 
 __all__ = [
-    "Complex", "Scalar", "absolute", "call", "is_nan", "maximum", "minimum", "scalar", "truncating_divide", "where",
-]  # fmt: skip
+    "Complex",
+    "Scalar",
+    "absolute",
+    "call",
+    "is_nan",
+    "maximum",
+    "minimum",
+    "scalar",
+    "truncating_divide",
+    "where",
+]
 
 
 def _intrinsic(make: Callable[..., tirx.Expr]) -> Callable[..., Scalar]:

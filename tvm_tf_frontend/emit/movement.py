@@ -7,11 +7,11 @@ from typing import Any
 
 from tvm import relax
 
+from ..errors import GraphError
 from . import dims, dtypes, maths
 from .dims import Dim, Sym
 from .tensors import SMALL, TensorEmitter
 from .values import Tensor
-from ..errors import GraphError
 
 
 def suits_relax(*tensors: Tensor) -> bool:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import GraphError, UnsupportedError
 from . import dims, dtypes
 from .control import Control
 from .dims import Dim
 from .values import Resource, Tensor, Variable
-from ..errors import GraphError, UnsupportedError
 
 
 class State(Control):

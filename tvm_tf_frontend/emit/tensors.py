@@ -10,6 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
+from ..errors import GraphError, UnsupportedError
 from . import dims, dtypes, maths
 from .dims import Dim, Sym
 from .emitter import Emitter
@@ -17,7 +18,6 @@ from .kernel import Kernel
 from .scalar import active_kernel, scalar
 from .scope import Scope
 from .values import Tensor
-from ..errors import GraphError, UnsupportedError
 
 # The most elements that a tensor may have and still be followed symbolically.
 SMALL = 32
@@ -98,7 +98,7 @@ class TensorEmitter(Emitter):
     def typed(self, var: relax.Var, shape: Sequence[Dim], dtype: str) -> Tensor:
         """`var` as a tensor of this shape, in which new symbols take their values."""
         if 0 in shape and dims.is_static(shape):
-            return self.constant(np.zeros(shape, dtypes.to_numpy(dtype)))  # type: ignore[arg-type]
+            return self.constant(np.zeros(shape, dtypes.to_numpy(dtype)))
         if not tvm_ffi.structural_equal(var.ty, self.tensor_type(shape, dtype)):
             var = self._retype(self.use(var), shape, dtype)
         return Tensor(dtype, tuple(shape), var=var)
@@ -129,7 +129,7 @@ class TensorEmitter(Emitter):
             with _tracing(kernel):
                 out[kernel.index] = element(*kernel.index)
         elif dims.is_static(out.shape):
-            return self.constant(np.zeros(out.shape, dtypes.to_numpy(dtype)))  # type: ignore[arg-type]
+            return self.constant(np.zeros(out.shape, dtypes.to_numpy(dtype)))
         small = dims.is_static(out.shape) and dims.product(out.shape) <= SMALL
         foldable = small and dtype in dtypes.SYMBOLIC and all(x.known is not None for x in kernel.inputs)
         if foldable and (known := self._evaluate(out.shape, dtype, element)):
