@@ -7,8 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from . import maths
+from . import kernel, maths
 from .scalar import promote
+
+
+def kept(value: Any) -> Any:
+    """`value`, by way of a variable. The kernel is then no map.
+
+    TVM's simplifier expands named expressions wherever they are used, in time that doubles with
+    each level of reuse. It does not look through a variable, and LLVM removes that.
+    """
+    return kernel.Local(value).value
 
 
 def product(a: Any, b: Any) -> Any:
@@ -18,9 +27,9 @@ def product(a: Any, b: Any) -> Any:
 
 
 def quotient(a: Any, b: Any) -> Any:
-    """`a / b`, in float32 for integers. TVM would multiply by the reciprocal of a constant."""
+    """`a / b`, in float32 for integers."""
     a, b = promote(a, b, 1.0)[:2]
-    return (a.astype("float64") / b.astype("float64")).astype(a.dtype)
+    return a / maths.copysign(b, b)  # where TVM sees a constant, it multiplies by the reciprocal
 
 
 def round_half_away(x: Any) -> Any:

@@ -1,8 +1,7 @@
 """Simulated quantisation: floats rounded to the values that a few bits can hold."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..emit import Builder, Tensor, dtypes, exact, maths
 from ..emit.movement import replaced
@@ -10,8 +9,7 @@ from ..errors import GraphError
 from .registry import rule
 
 
-@dataclass(frozen=True)
-class Levels:
+class Levels(NamedTuple):
     """Inside a kernel: a range, nudged so that zero is one of its levels."""
 
     low: Any
@@ -22,14 +20,14 @@ class Levels:
     @classmethod
     def spanning(cls, low: Any, high: Any, num_bits: int, narrow_range: bool) -> "Levels":
         first, last = int(narrow_range), 2**num_bits - 1
-        step = exact.quotient(high - low, last - first)
-        zero = exact.round_half_away(maths.clamp(first - exact.quotient(low, step), first, last))
-        ends = exact.product(first - zero, step), exact.product(last - zero, step)
-        return cls(*ends, step, exact.quotient(last - first, high - low))
+        step = exact.kept(exact.quotient(high - low, last - first))
+        zero = exact.kept(exact.round_half_away(exact.kept(maths.clamp(first - low / step, first, last))))
+        return cls((first - zero) * step, (last - zero) * step, step, (last - first) / (high - low))
 
-    def nearest(self, x: Any) -> Any:
+    def nearest(self, x: Any, *, divide: bool) -> Any:
         zero = maths.floor(exact.product(-self.low, self.inverse_step) + 0.5)
-        level = exact.product(maths.clamp(x, self.low, self.high) - self.low, self.inverse_step)
+        offset = maths.clamp(x, self.low, self.high) - self.low
+        level = offset / self.step if divide else exact.product(offset, self.inverse_step)
         return maths.floor(level - zero + 0.5) * self.step
 
 
@@ -45,7 +43,8 @@ def fake_quant(
     b: Builder, x: Tensor, low: Tensor, high: Tensor, *, num_bits: int, narrow_range: bool
 ) -> Tensor:
     def quantise(value: Any, unset: Any, *levels: Any) -> Any:
-        return maths.where(unset, 0, Levels(*levels).nearest(value))
+        # This one kernel of TensorFlow's divides by the step, which breaks some ties the other way.
+        return maths.where(unset, 0, Levels(*levels).nearest(value, divide=b.node_op.endswith("Vars")))
 
     return b.map(quantise, x, *_tabulate_levels(b, x, low, high, num_bits, narrow_range))
 
@@ -88,13 +87,13 @@ def _tabulate_levels(
     shape = x.shape[-1:] if "PerChannel" in b.node_op else ()
     low, high = (b.with_shape(end, shape, "min and max have the wrong shape") for end in (low, high))
 
-    def field(name: str) -> Tensor:
-        return b.map(
-            lambda *ends: getattr(Levels.spanning(*ends, num_bits, narrow_range), name), low, high, name=name
-        )  # type: ignore[call-arg]
-
-    unset = b.map(lambda least, most: (least == 0) & (most == 0), low, high, dtype="bool")
-    return [unset, *map(field, ("low", "high", "step", "inverse_step"))]
+    with b.kernel("quantisation_levels", shape) as k:
+        unset, fields = k.output(shape, "bool"), [k.output(shape, "float32") for _ in Levels._fields]
+        least, most = low[k.index], high[k.index]
+        unset[k.index] = (least == 0) & (most == 0)
+        for field, value in zip(fields, Levels.spanning(least, most, num_bits, narrow_range), strict=True):
+            field[k.index] = value
+    return [output.tensor for output in (unset, *fields)]
 
 
 @rule("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV4")
@@ -154,39 +153,32 @@ def _round_trip(
         others = [each for each in range(x.rank) if each != axis]
         low, high = (b.reduce(kind, x, others, keep_dims=True) for kind in ("min", "max"))
 
-    def rounded(value: Any) -> Any:
-        return maths.round_to(value, x.dtype)
-
+    wide = dtypes.working(x.dtype)
     with b.kernel("quantisation_range", low.shape) as k:
-        fields = [k.output(low.shape, x.dtype) for _ in range(4)]
+        fields = [k.output(low.shape, wide) for _ in range(4)]
         levels = 1 << maths.scalar(count - signed)
-        first = rounded(maths.scalar(narrow_range - levels if signed else 0, x.dtype))
-        last = rounded(maths.scalar(levels - 1, x.dtype))
-        for field, value in zip(fields, _fit(low[k.index], high[k.index], first, last, x.dtype), strict=True):
+        first, last = (
+            exact.kept(maths.scalar(n, wide)) for n in (narrow_range - levels if signed else 0, levels - 1)
+        )
+        for field, value in zip(fields, _fit(low[k.index], high[k.index], first, last), strict=True):
             field[k.index] = value
 
     def quantise(value: Any, least: Any, most: Any, scale: Any, step: Any) -> Any:
-        level = rounded(exact.product(maths.clamp(value, least, most) if range_given else value, scale))
-        return step * (
-            maths.floor(rounded(level + 0.5)) if round_mode == "HALF_UP" else maths.round_half_even(level)
-        )
+        level = exact.product(maths.clamp(value, least, most) if range_given else value, scale)
+        return step * (maths.floor(level + 0.5) if round_mode == "HALF_UP" else maths.round_half_even(level))
 
     return b.map(quantise, x, *(field.tensor for field in fields))
 
 
-def _fit(low: Any, high: Any, first: Any, last: Any, dtype: str) -> list[Any]:
+def _fit(low: Any, high: Any, first: Any, last: Any) -> list[Any]:
     """The least range with levels from `first` to `last` that covers this one; its scale; its step."""
-
-    def ratio(p: Any, q: Any) -> Any:
-        return maths.round_to(exact.quotient(p, q), dtype)
-
-    largest = dtypes.finite_extremes(dtype)[1]
+    largest = dtypes.finite_extremes(low.dtype)[1]
     low_scale, high_scale = (
-        maths.where(level * end > 0, ratio(level, end), largest)
+        exact.kept(maths.where(level * end > 0, exact.quotient(level, end), largest))
         for level, end in ((first, low), (last, high))
     )
     by_low = low_scale < high_scale
-    step = maths.where(by_low, ratio(low, first), ratio(high, last))
+    step = exact.kept(maths.where(by_low, low / first, high / last))
     ends = maths.where(by_low, low, first * step), maths.where(by_low, last * step, high)
     return [*ends, maths.where(by_low, low_scale, high_scale), step]
 

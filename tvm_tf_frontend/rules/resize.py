@@ -27,28 +27,21 @@ class Grid:
     @property
     def scale(self) -> Any:
         corner = dims.select(self.count > 1, 1, 0) if self.align_corners else 0
-        return exact.quotient(self.size - corner, self.count - corner)
+        return exact.kept(exact.quotient(self.size - corner, self.count - corner))
+
+    def scaled(self, output: Any) -> Any:
+        # The inner `kept` is for TVM, which fails to bound a loop counter times an unknown float.
+        at = exact.kept(output.astype("float32") + 0.5 * self.half_pixel_centers)
+        return exact.kept(exact.product(at, self.scale))
 
     def source(self, output: Any) -> Any:
-        at = output.astype("float32")
-        if self.half_pixel_centers:
-            return exact.product(at + 0.5, self.scale) - 0.5
-        return exact.product(at, self.scale)
+        return self.scaled(output) - 0.5 * self.half_pixel_centers
 
     def floor(self, output: Any) -> Any:
         return maths.floor(self.source(output)).astype("int64")
 
-    def neighbours(self, output: Any) -> tuple[Any, Any, Any]:
-        """The inputs on either side, and how far the output is from the first."""
-        at = self.source(output)
-        low, high = maths.floor(at), maths.ceil(at)
-        return self.bounded(low), self.bounded(high), at - low
-
     def nearest(self, output: Any) -> Any:
-        for factor in () if self.align_corners else (1, 2, 4, 8):
-            if self.count == self.size * factor:  # the same, in a form that a backend can see through
-                return output // factor
-        at = (output.astype("float32") + 0.5 * self.half_pixel_centers) * self.scale
+        at = self.scaled(output)
         return self.bounded(exact.round_half_away(at) if self.align_corners else maths.floor(at))
 
     def bounded(self, whole: Any) -> Any:
@@ -61,12 +54,27 @@ def bilinear(b: Builder, x: Tensor, size: Tensor, *, align_corners: bool, half_p
     rows, columns = _grids(b, x.shape, shape, align_corners, half_pixel_centers)
     unchanged = dims.all_of(dims.equal(grid.size, grid.count) for grid in (rows, columns))
 
-    def element(n: Any, i: Any, j: Any, channel: Any) -> Any:
-        (top, bottom, down), (left, right, across) = rows.neighbours(i), columns.neighbours(j)
-        corners = [x[n, y, z, channel].astype("float32") for y in (top, bottom) for z in (left, right)]
-        return maths.where(unchanged, corners[0], interpolate(corners, down, across))
+    if dims.proves(unchanged):
+        return b.cast(x, "float32")
+    (*ys, down), (*xs, across) = _neighbours(b, rows), _neighbours(b, columns)
 
-    return b.cast(x, "float32") if dims.proves(unchanged) else b.compute(shape, "float32", element)
+    def element(n: Any, i: Any, j: Any, channel: Any) -> Any:
+        corners = [x[n, row[i], column[j], channel].astype("float32") for row in ys for column in xs]
+        return maths.where(unchanged, corners[0], interpolate(corners, down[i], across[j]))
+
+    return b.compute(shape, "float32", element)
+
+
+def _neighbours(b: Builder, grid: Grid) -> list[Tensor]:
+    """For each output, the inputs on either side, and how far it is from the first."""
+    with b.kernel("resize_neighbours", [grid.count]) as k:
+        low, high, fraction = tables = [
+            k.output([grid.count], dtype) for dtype in ("int64", "int64", "float32")
+        ]
+        at = grid.source(*k.index)
+        low[k.index], high[k.index] = grid.bounded(maths.floor(at)), grid.bounded(maths.ceil(at))
+        fraction[k.index] = at - maths.floor(at)
+    return [table.tensor for table in tables]
 
 
 def interpolate(corners: Sequence[Any], down: Any, across: Any) -> Any:
@@ -79,7 +87,15 @@ def interpolate(corners: Sequence[Any], down: Any, across: Any) -> Any:
 def nearest(b: Builder, x: Tensor, size: Tensor, *, align_corners: bool, half_pixel_centers: bool) -> Tensor:
     shape = _resized_shape(b, x, size)
     rows, columns = _grids(b, x.shape, shape, align_corners, half_pixel_centers)
-    return b.compute(shape, x.dtype, lambda n, i, j, c: x[n, rows.nearest(i), columns.nearest(j), c])
+    row, column = _nearest_source(b, rows), _nearest_source(b, columns)
+    return b.compute(shape, x.dtype, lambda n, i, j, channel: x[n, row(i), column(j), channel])
+
+
+def _nearest_source(b: Builder, grid: Grid) -> Callable[[Any], Any]:
+    factor = grid.count // grid.size
+    if factor in (1, 2, 4, 8) and grid.count == grid.size * factor and not grid.align_corners:
+        return lambda output: output // factor  # the same, in a form that a backend can see through
+    return b.compute([grid.count], "int64", grid.nearest, name="resize_nearest").__getitem__
 
 
 @rule("ResizeBicubic")
@@ -194,7 +210,7 @@ def _cubic_sampling(b: Builder, grid: Grid) -> Sampling:
         at = grid.source(output)
         whole = maths.floor(at)
         fraction = maths.round_half_even((at - whole) * _CUBIC_STEPS) / _CUBIC_STEPS
-        distance = maths.absolute(whole - i + fraction)
+        distance = exact.kept(maths.absolute(whole - i + fraction))
         if grid.half_pixel_centers:
             return maths.where((i >= 0) & (i < grid.size), _keys(-0.5, distance), 0)
         return _keys(-0.75, distance)
@@ -238,7 +254,7 @@ def _filter_samplings(
 
     def along(axis: int, size: Dim, count: Dim) -> Sampling:
         def stretch() -> Any:
-            return maths.maximum(1 / scale[axis], 1.0) if antialias else maths.scalar(1.0)
+            return exact.kept(maths.maximum(1 / scale[axis], 1.0) if antialias else 1.0)
 
         def centre(output: Any) -> Any:
             inverse = 1 / scale[axis]
@@ -247,14 +263,14 @@ def _filter_samplings(
             )
 
         def run(output: Any) -> tuple[Any, Any]:
-            at, reach = centre(output), exact.product(stretch(), radius)
+            at, reach = exact.kept(centre(output)), exact.kept(exact.product(stretch(), radius))
             first, last = maths.ceil(at - reach - 0.5), maths.floor(at + reach - 0.5)
             return exact.to_index(first, 0, size - 1), exact.to_index(last, 0, size - 1) + 1
 
         def weight(output: Any, i: Any) -> Any:
-            at = centre(output)
+            at = exact.kept(centre(output))
             distance = maths.absolute(exact.product(i.astype("float32") + 0.5 - at, 1 / stretch()))
-            return maths.where((at < 0) | (at > size), 0, shape(distance))
+            return maths.where((at < 0) | (at > size), 0, shape(exact.kept(distance)))
 
         def diameter(_: Any) -> Any:
             return exact.to_index(2 * maths.ceil(radius * stretch()) + 1, 0, size)

@@ -143,7 +143,7 @@ def combined(
     per_class = b.size(dims.minimum(per_class, count))
 
     def corner(n: Any, label: Any, box: Any, side: Any) -> Any:
-        return boxes.get([n, box, maths.where(shared, 0, label), side], 0)
+        return boxes[n, box, maths.where(shared, 0, label), side]
 
     def similarity(problem: Sequence[Any], i: Any, j: Any) -> Any:
         n, label = problem
@@ -155,23 +155,20 @@ def combined(
     picked = _select(b, similarity, by_class, per_class, threshold, floor, b.constant(0, "float32"))
     order, valid = _best_of_all_classes(b, picked, total)
 
-    def detection(read: Callable[..., Any]) -> Callable[..., Any]:
-        def element(n: Any, rank: Any, *side: Any) -> Any:
-            place = maths.unravel(order.get([n, rank], 0), [classes, per_class])
-            return maths.where(rank < valid[n], read(n, *place, *side), 0)
-
-        return element
-
-    def box(n: Any, label: Any, slot: Any, side: Any) -> Any:
-        value = corner(n, label, picked.indices.get([n, label, slot], 0), side)
-        return maths.clamp(value, 0, 1) if clip_boxes else value
-
-    return [
-        b.compute([batch, total, 4], "float32", detection(box)),
-        b.compute([batch, total], "float32", detection(lambda *at: picked.scores.get(at, 0))),
-        b.compute([batch, total], "float32", detection(lambda n, label, slot: label)),
-        valid,
-    ]
+    with b.kernel("detections", [batch, total]) as k:
+        n, rank = k.index
+        outputs = [k.output([batch, total, *more], "float32") for more in ([4], [], [])]
+        corners, best_scores, labels = outputs
+        best_scores[n, rank] = labels[n, rank] = 0
+        for side in range(4):
+            corners[n, rank, side] = 0
+        with kernel.when(rank < valid[n]):
+            label, slot = maths.unravel(order[n, rank], [classes, per_class])
+            best_scores[n, rank], labels[n, rank] = picked.scores[n, label, slot], label
+            with kernel.loop(4) as side:
+                value = corner(n, label, picked.indices[n, label, slot], side)
+                corners[n, rank, side] = maths.clamp(value, 0, 1) if clip_boxes else value
+    return [*(output.tensor for output in outputs), valid]
 
 
 def _best_of_all_classes(b: Builder, picked: Selection, total: Dim) -> tuple[Tensor, Tensor]:
@@ -203,16 +200,21 @@ def _require_scalar(b: Builder, x: Tensor, holds: Callable[[Any], Any], message:
 def _intersection_over_union(first: Sequence[Any], second: Sequence[Any]) -> Any:
     """Of boxes given by any two opposite corners."""
 
+    def between(low: Any, high: Any) -> tuple[Any, Any]:
+        return exact.kept(low), exact.kept(high)
+
     def extents(box: Sequence[Any]) -> list[tuple[Any, Any]]:
-        return [(maths.minimum(box[k], box[k + 2]), maths.maximum(box[k], box[k + 2])) for k in (0, 1)]
+        return [between(maths.minimum(box[k], box[k + 2]), maths.maximum(box[k], box[k + 2])) for k in (0, 1)]
 
     def area(sides: Sequence[tuple[Any, Any]]) -> Any:
-        return exact.product(*(maths.maximum(high - low, 0) for low, high in sides))
+        return exact.kept(exact.product(*(maths.maximum(high - low, 0) for low, high in sides)))
 
     p, q = extents(first), extents(second)
-    common = area([(maths.maximum(u[0], v[0]), maths.minimum(u[1], v[1])) for u, v in zip(p, q, strict=True)])
+    common = area(
+        [between(maths.maximum(u[0], v[0]), maths.minimum(u[1], v[1])) for u, v in zip(p, q, strict=True)]
+    )
     p_area, q_area = area(p), area(q)
-    return maths.where((p_area <= 0) | (q_area <= 0), 0, common / (p_area + q_area - common))
+    return exact.kept(maths.where((p_area <= 0) | (q_area <= 0), 0, common / (p_area + q_area - common)))
 
 
 def _select(
@@ -307,7 +309,7 @@ class _Queue:
         with kernel.repeat_while(lambda: 2 * place.value + 1 < length):
             here = place.value
             left, right = 2 * here + 1, maths.minimum(2 * here + 2, length - 1)
-            child = maths.where(precedes(self.entry(right), self.entry(left)), right, left)
+            child = exact.kept(maths.where(precedes(self.entry(right), self.entry(left)), right, left))
             upper, lower = self.entry(here), self.entry(child)
             place.value = length
             with kernel.when(precedes(lower, upper)):

@@ -30,33 +30,33 @@ def crop_and_resize(
     box_images = b.with_shape(box_images, boxes.shape[:1], "box_ind must have an element for each box")
     b.require_in_range(box_images, batch, "an element of box_ind")
     b.require_all(b.map(maths.is_finite, boxes, dtype="bool"), "the boxes must be finite")
-    ys, xs = _crop_coordinates(b, boxes, 0, height, rows), _crop_coordinates(b, boxes, 1, width, columns)
+    *ys, down = _crop_sources(b, boxes, 0, height, rows, method)
+    *xs, across = _crop_sources(b, boxes, 1, width, columns, method)
 
     def element(box: Any, i: Any, j: Any, channel: Any) -> Any:
-        def pixel(row: Any, column: Any) -> Any:
-            at = exact.to_index(row, 0, height - 1), exact.to_index(column, 0, width - 1)
-            return images[(box_images[box], *at, channel)].astype("float32")
-
-        y, x = ys[box, i], xs[box, j]
-        if method == "nearest":
-            value = pixel(exact.round_half_away(y), exact.round_half_away(x))
-        else:
-            sides = maths.floor, maths.ceil
-            corners = [pixel(row(y), column(x)) for row in sides for column in sides]
-            value = interpolate(corners, y - maths.floor(y), x - maths.floor(x))
-        return maths.where((y < 0) | (y > height - 1) | (x < 0) | (x > width - 1), extrapolation_value, value)
+        n = box_images[box]
+        corners = [images[n, y[box, i], x[box, j], channel].astype("float32") for y in ys for x in xs]
+        value = corners[0] if method == "nearest" else interpolate(corners, down[box, i], across[box, j])
+        return maths.where((down[box, i] < 0) | (across[box, j] < 0), extrapolation_value, value)
 
     return b.compute([boxes.shape[0], rows, columns, channels], "float32", element)
 
 
-def _crop_coordinates(b: Builder, boxes: Tensor, axis: int, size: Dim, count: Dim) -> Tensor:
-    def element(box: Any, i: Any) -> Any:
+def _crop_sources(b: Builder, boxes: Tensor, axis: int, size: Dim, count: Dim, method: str) -> list[Tensor]:
+    """Along one axis of each crop: the pixels to read, and the distance from the first, or -1 outside."""
+    roundings = [exact.round_half_away] if method == "nearest" else [maths.floor, maths.ceil]
+    shape = [boxes.shape[0], count]
+    with b.kernel("crop_sources", shape) as k:
+        pixels, fraction = [k.output(shape, "int64") for _ in roundings], k.output(shape, "float32")
+        box, i = k.index
         start, end = boxes[box, axis], boxes[box, axis + 2]
         step = exact.quotient((end - start) * (size - 1), dims.maximum(count - 1, 1))
         spaced = exact.product(start, size - 1) + exact.product(step, i)
-        return maths.where(count > 1, spaced, 0.5 * (start + end) * (size - 1))
-
-    return b.compute([boxes.shape[0], count], "float32", element, name="crop_coordinates")
+        at = exact.kept(maths.where(count > 1, spaced, 0.5 * (start + end) * (size - 1)))
+        for pixel, rounded in zip(pixels, roundings, strict=True):
+            pixel[box, i] = exact.to_index(rounded(at), 0, size - 1)
+        fraction[box, i] = maths.where((at < 0) | (at > size - 1), -1, at - maths.floor(at))
+    return [output.tensor for output in (*pixels, fraction)]
 
 
 def _output_size(b: Builder, size: Tensor) -> list[Dim]:
@@ -97,11 +97,15 @@ def projective_transform(
 
         def pixel(row: Any, column: Any) -> Any:
             at = exact.to_index(row, -1, height), exact.to_index(column, -1, width)
-            return images.get([n, *at, channel], outside)
+            return exact.kept(images.get([n, *map(exact.kept, at), channel], outside))
 
-        projection = form(t[6], t[7], 1)
-        x = _FILL_MODES[fill_mode](form(*t[0:3]) / projection, maths.scalar(width, "float32"))
-        y = _FILL_MODES[fill_mode](form(*t[3:6]) / projection, maths.scalar(height, "float32"))
+        projection = exact.kept(form(t[6], t[7], 1))
+        x, y = (
+            exact.kept(
+                _FILL_MODES[fill_mode](exact.kept(form(*row) / projection), maths.scalar(size, "float32"))
+            )
+            for row, size in ((t[0:3], width), (t[3:6], height))
+        )
         if interpolation == "NEAREST":
             value = pixel(exact.round_half_away(y), exact.round_half_away(x))
         else:
@@ -122,14 +126,14 @@ def _nearest(at: Any, size: Any) -> Any:
 
 def _reflect(at: Any, size: Any) -> Any:
     period = 2 * size
-    rest = at - period * maths.trunc(exact.quotient(at, period))
+    rest = exact.kept(at - period * maths.trunc(exact.quotient(at, period)))
     before = maths.where(rest < -size, rest + period, -rest - 1)
     after = maths.where(rest >= size, period - rest - 1, rest)
     return _nearest(maths.where(at < 0, before, after), size)
 
 
 def _wrap(at: Any, size: Any) -> Any:
-    turns = maths.trunc(exact.quotient(at, maths.maximum(size - 1, 1)))
+    turns = exact.kept(maths.trunc(exact.quotient(at, maths.maximum(size - 1, 1))))
     moved = maths.where(at < 0, at + size * (1 - turns), maths.where(at > size - 1, at - size * turns, at))
     return _nearest(moved, size)
 
