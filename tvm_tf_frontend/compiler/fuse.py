@@ -17,6 +17,8 @@ from .graph import Anchor, Assemble, Graph, Map, Node, Opaque, Reshape
 
 # LLVM takes more than linear time over one long kernel.
 _MOST_MAPS = 96
+# Each view may make indices more intricate, and each branch nests the code.
+_DEEPEST = 6
 # A row must be this long for work that is done once a row, and so on one lane, not to matter.
 _SHORTEST_ROW = 16
 
@@ -41,6 +43,8 @@ class Kernel:
     inputs: tuple[Node, ...]
     output: Node
     names: tuple[str, ...]
+    # The body's loads before they were flattened: of nodes, with an index for each axis.
+    reads: tuple[Expr, ...] = ()
 
     def key(self) -> Hashable:
         """Kernels with equal keys share their code."""
@@ -57,6 +61,7 @@ class _Root:
     body: Expr = scalar.TRUE
     # Load -> what the inlined node gives there.
     inlined: dict[Expr, Expr] = field(default_factory=dict)
+    reads: list[Expr] = field(default_factory=list)
     maps: int = 0
     axis_names: Iterator[int] = field(default_factory=count)
 
@@ -67,6 +72,7 @@ class _Use:
     load: Expr
     nest: tuple[Expr, ...]  # the loops around it, outermost first
     guards: tuple[tuple[Expr, int], ...]  # the branches that it is in
+    views: int = 0  # that it reads through
 
 
 def fuse(nodes: Graph) -> list[Kernel | Opaque]:
@@ -133,7 +139,7 @@ def _pass_through(node: Reshape, uses: dict[Node, dict[_Use, None]], stored: set
 
 
 def _inlines(node: Map, uses: list[_Use]) -> bool:
-    if any(use.root.maps >= _MOST_MAPS for use in uses):
+    if any(use.root.maps >= _MOST_MAPS or max(use.views, len(use.guards)) >= _DEEPEST for use in uses):
         return False
     if _is_free(node.body):
         return True
@@ -224,7 +230,8 @@ def _expand(root: _Root) -> Expr:
         if value in root.inlined:
             done[value] = args[0]
         elif value.op == "load":
-            address = loops.flatten([scalar.as_index(arg) for arg in args], value.data.shape)
+            root.reads.append(scalar.load(value.data, map(scalar.as_index, args), value.dtype))
+            address = loops.flatten(root.reads[-1].args, value.data.shape)
             done[value] = scalar.load(value.data, [address], value.dtype)
         elif args != operands(value):
             done[value] = scalar.rebuild(value, args)
@@ -261,4 +268,14 @@ def _kernel(anchor: Anchor | None, root: _Root) -> Kernel:
     body, inputs = graph.number_loads(root.body, [graph.storage(x) for x in anchor.inputs] if anchor else ())
     offset = scalar.substitute(root.address, dict.fromkeys(ix.axes_in(root.address), 0))
     names = tuple(dict.fromkeys([*(anchor.names if anchor else ()), *reversed(root.names)]))
-    return Kernel(anchor, root.domain, body, root.address - offset, offset, inputs, root.output, names)
+    return Kernel(
+        anchor,
+        root.domain,
+        body,
+        root.address - offset,
+        offset,
+        inputs,
+        root.output,
+        names,
+        tuple(root.reads),
+    )

@@ -62,7 +62,8 @@ def generate_kernels(
     def compile_sequence(sequence: relax.SeqExpr, outer: Lifter | None) -> relax.SeqExpr:
         nodes = backend.lower(rewrite.simplify(Lifter(library, compile_sequence, outer).lift(sequence)))
         steps: list[calls.Launch | Opaque] = []
-        for step in fuse.fuse(nodes):
+        fused = fuse.fuse(nodes)
+        for step in backend.group(fused) if isinstance(backend, Backend) else fused:
             if isinstance(step, Opaque):
                 steps.append(step)
                 if callee := _kernel_called(step.binding):

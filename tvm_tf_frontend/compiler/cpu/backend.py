@@ -7,9 +7,9 @@ from tvm import tirx
 
 from ..calls import Launch
 from ..fuse import Kernel
-from ..graph import Graph
+from ..graph import Graph, Opaque
 from ..options import Options
-from . import function, general, lower
+from . import bands, function, general, lower
 from .machine import Machine
 from .maps import MapSchedule
 from .schedule import Scheduled
@@ -24,8 +24,8 @@ class Backend:
         """Replace each product and convolution with an anchor that `launch` has a generator for."""
         return lower.lower(nodes, self.machine, self.options)
 
-    def group(self, kernels: Sequence[Kernel]) -> Sequence[Kernel]:
-        return kernels
+    def group(self, steps: Sequence[Kernel | Opaque]) -> Sequence[Kernel | Opaque]:
+        return bands.group(steps, self.machine)
 
     def launch(self, kernel: Kernel) -> Launch:
         dtypes = tuple(node.dtype for node in (*kernel.inputs, kernel.output))

@@ -26,6 +26,7 @@ class Memory:
     buffer: tirx.Buffer
     dtype: str
     offset: Index = 0
+    is_scratch: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Statements:
         """Memory of this thread's own. One of a known size is allocated once, wherever it is asked for."""
         array = buffer([self.value(size)], tir.memory_type(dtype), "scratch")
         (self.declare if isinstance(size, int) else self.writer.add)(tirx.AllocBuffer(array))
-        return Memory(array, dtype)
+        return Memory(array, dtype, is_scratch=True)
 
     # Access
 

@@ -11,7 +11,7 @@ from . import tir
 from .code import Lanes
 from .evaluate import Code
 from .machine import Machine
-from .schedule import Epilogue, Operands, Schedule, Scheduled
+from .schedule import Epilogue, Operands, Reach, Results, Schedule, Scheduled
 
 
 @dataclass(eq=False, repr=False)
@@ -28,6 +28,10 @@ class Depthwise(Scheduled):
 
     def schedule(self, kernel: Kernel, machine: Machine) -> Schedule:
         return DepthwiseSchedule(kernel, machine)
+
+    def reach(self) -> Reach:
+        span = (ix.estimate(self.inputs[1].shape[0]) - 1) * self.dilations[0]
+        return Reach(self.strides[0], -self.margins[0], span - self.margins[0])
 
 
 class DepthwiseSchedule(Schedule):
@@ -56,8 +60,10 @@ class DepthwiseSchedule(Schedule):
                     with code.between(low, high, taps) as tap:
                         row = (image, top + tap * conv.dilations[0])
                         self._row(code, operands, sums, row, tap, x, channel, lanes, is_inner)
-                    for k, total in enumerate(sums):
-                        epilogue.store(code, total.get(), (image, y, x + k, channel), lanes)
+                    places = [(image, y, x + k, channel) for k in range(count)]
+                    epilogue.store(
+                        code, [Results(s.get(), p, lanes) for s, p in zip(sums, places, strict=True)]
+                    )
 
     def _strips(self, code: Code) -> Iterator[tuple[Index, int, bool]]:
         """(first pixel, pixels, whether all that they read is known to be inside the image)."""

@@ -1,7 +1,7 @@
 """Expressions as TIR, one element or one vector at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import reduce
@@ -59,6 +59,15 @@ class Code(Statements):
                     self.store(
                         memory, scalar.substitute(address, {lanes.axis: lane}), tir.shuffle([value], [lane])
                     )
+
+    def in_step(self, body: Expr, instances: Sequence[tuple[Mapping[Index, Index], Lanes]]) -> None:
+        """Compute several instances of `body`, as `scalar.substitutions` gives them, an operation at a time."""
+        if len(instances) < 2:
+            return
+        for x in scalar.walk(body, into=self._eager_operands):
+            for done, lanes in instances:
+                if isinstance(own := done.get(x), Expr) and lanes.axis in own.axes and own not in self.known:
+                    self.known[own] = self.hold(self.value(own, lanes), own.dtype, lanes.count)
 
     def hoist(self, body: Expr, lanes: Lanes | None = None) -> None:
         """Compute now the reductions in `body` that the loops still to be opened do not change."""

@@ -1,17 +1,17 @@
 """Matrix products, and convolutions as products whose left operand is read in place."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from .. import expr as ix
 from .. import loops, scalar
 from ..expr import Index, Shape
 from ..fuse import Kernel
 from . import tiles
-from .code import Memory
+from .code import Lanes, Memory
 from .evaluate import Code
 from .machine import Machine
-from .schedule import Epilogue, Operands, Schedule, Scheduled
+from .schedule import IN_STEP, Epilogue, Operands, Reach, Results, Schedule, Scheduled
 from .tiles import Accumulators, Stream, Tile
 
 # In the address of the right operand, the number of the panel: the columns that one tile covers.
@@ -33,12 +33,20 @@ class Gemm(Scheduled):
     tile: Tile
     # Whether the right operand is in panels, padded with zeros, or is as it came.
     is_packed: bool
+    # For a convolution of images.
+    rows_read: Reach | None = None
 
     def flops(self) -> Index:
         return 2 * self.size * ix.product(self.depth)
 
     def schedule(self, kernel: Kernel, machine: Machine) -> Schedule:
         return GemmSchedule(kernel, machine)
+
+    def reach(self) -> Reach | None:
+        return self.rows_read
+
+    def by_rows(self, kernel: Kernel, machine: Machine) -> Schedule:
+        return GemmSchedule(replace(kernel, anchor=replace(self, line=1)), machine, by_rows=True)
 
 
 class GemmSchedule(Schedule):
@@ -217,45 +225,54 @@ class GemmSchedule(Schedule):
         return Stream(weights, [first + k for k in range(0, step * tile.spread, line)], step)
 
     def _finish(self, values: list[list[tiles.Value]], outer: list[Index], row: Index, panel: Index) -> None:
-        code, tile, epilogue = self.code, self.gemm.tile, self.epilogue
+        code, tile = self.code, self.gemm.tile
         column = panel * tile.columns
         rest = self.columns - (self.panels - 1) * tile.columns
         is_full = (
             scalar.TRUE if rest == tile.columns else scalar.below(column + tile.columns - 1, self.columns)
         )
+
+        def place(r: Index, at: Index) -> Shape:
+            return (*outer, *loops.unflatten(row + r, self.line), column + at)
+
         for full in code.cases(is_full):
             count = tile.columns if full else rest
-            if epilogue.is_short and isinstance(count, int):
-                for r, vectors in enumerate(values):
-                    self._store_row(vectors, (*outer, *loops.unflatten(row + r, self.line)), column, count)
+            if not self.epilogue.is_short or not isinstance(count, int):
+                self._finish_in_loop(values, place, count)
                 continue
-            width = tile.vectors * tile.lanes
-            self.spill = self.spill or code.scratch(tile.rows * width, self.gemm.dtype)
             for r, vectors in enumerate(values):
-                for k, value in enumerate(vectors):
-                    code.store(self.spill, r * width + k * tile.lanes, value, tile.lanes)
-            with code.loop(len(values)) as line:
-                place = (*outer, *loops.unflatten(row + line, self.line))
-                if isinstance(count, int):
-                    spilled = [
-                        code.load(self.spill, line * width + k, tile.lanes)
-                        for k in range(0, count, tile.lanes)
-                    ]
-                    self._store_row(spilled, place, column, count)
-                    continue
-                for at, lanes in code.vectors(count, [tile.lanes]):
-                    epilogue.store(
-                        code,
-                        code.load(self.spill, line * width + at, tile.lanes),
-                        (*place, column + at),
-                        lanes,
-                    )
+                pieces = zip(vectors, self._pieces(count), strict=False)
+                self.epilogue.store(
+                    code, [Results(value, place(r, at), lanes) for value, (at, lanes) in pieces]
+                )
 
-    def _store_row(self, vectors: list[tiles.Value], place: Shape, column: Index, count: int) -> None:
+    def _finish_in_loop(
+        self, values: list[list[tiles.Value]], place: Callable[[Index, Index], Shape], count: Index
+    ) -> None:
+        code, tile, height = self.code, self.gemm.tile, len(values)
+        width = len(values[0]) * tile.lanes
+        spill = self.spill = self.spill or code.scratch(tile.rows * width, self.gemm.dtype)
+        for r, vectors in enumerate(values):
+            for k, value in enumerate(vectors):
+                code.store(spill, r * width + k * tile.lanes, value, tile.lanes)
+
+        def spilled(r: Index, at: Index, lanes: Lanes) -> Results:
+            return Results(code.load(spill, r * width + at, tile.lanes), place(r, at), lanes)
+
+        if not isinstance(count, int):
+            with code.loop(height) as r:
+                for at, lanes in code.vectors(count, [tile.lanes]):
+                    self.epilogue.store(code, [spilled(r, at, lanes)])
+            return
+        most = max(1, (IN_STEP + 2) // ix.ceil_div(count, tile.lanes))
+        together = max(n for n in range(1, most + 1) if height % n == 0)
+        with code.loop(height // together) as step:
+            rows = [step * together + r for r in range(together)]
+            self.epilogue.store(code, [spilled(r, *piece) for r in rows for piece in self._pieces(count)])
+
+    def _pieces(self, count: int) -> list[tuple[int, Lanes]]:
         width = self.gemm.tile.lanes
-        for at, value in zip(range(0, count, width), vectors, strict=False):
-            lanes = self.code.lanes(width, min(width, count - at))
-            self.epilogue.store(self.code, value, (*place, column + at), lanes)
+        return [(at, self.code.lanes(width, min(width, count - at))) for at in range(0, count, width)]
 
 
 def _even_part(total: Index, most: int) -> int:

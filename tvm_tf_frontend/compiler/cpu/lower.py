@@ -15,6 +15,7 @@ from . import tiles, winograd
 from .depthwise import Depthwise
 from .gemm import PANEL, Gemm
 from .machine import Machine
+from .schedule import Reach
 from .tiles import Tile
 
 
@@ -82,6 +83,8 @@ def _convolution(conv: Conv, machine: Machine) -> Node:
     matrices = graph.reshape(weights, (ix.product(depth[:-1]), depth[-1], groups, columns))
     product = _gemm(shape, depth, image, left, graph.transpose(matrices, (2, 0, 1, 3)), group, machine)
     if groups == 1:
+        if rank == 2 and isinstance(window[0], int):
+            product.rows_read = Reach(conv.strides[0], 0, (window[0] - 1) * conv.dilations[0])
         return product
     return graph.reshape(graph.transpose(product, (0, *range(2, rank + 2), 1, rank + 2)), conv.shape)
 

@@ -98,7 +98,9 @@ class MapSchedule(Schedule):
             return [width] if gathers(body, last) else [CHAINS * width, width]
         # Where each lane is found by itself, plain loops move data as fast.
         irregular = any(ix.stride(load.args[0], last) is None for load in scalar.loads(body))
-        return [1] if irregular and _plain_cost(body) < 16 else [width]
+        if _plain_cost(body) < 16:
+            return [1] if irregular else [width]
+        return [width] if gathers(body, last) else [CHAINS * width, width]
 
     def _partner(self, body: Expr) -> int | None:
         """In a transpose, the axis along which the input is contiguous."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .. import expr as ix
 from .. import loops, scalar
-from ..expr import Expr, Index
+from ..expr import Expr, Index, Shape
 from ..fuse import Kernel, result
 from ..graph import Anchor
 from . import maths
@@ -13,6 +14,9 @@ from .code import Lanes, Memory
 from .evaluate import Code, gathers
 from .machine import Machine
 from .tir import Value
+
+# Enough independent vectors to keep two arithmetic units with a latency of four cycles busy.
+IN_STEP = 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,14 @@ class Schedule:
         raise NotImplementedError
 
 
+class Reach(NamedTuple):
+    """Row y of a result reads the rows from `y * step + low` to `y * step + high` of an image."""
+
+    step: int
+    low: int
+    high: int
+
+
 @dataclass(eq=False, repr=False)
 class Scheduled(Anchor):
     """An anchor that has a generator. Its results come as vectors along the last axis."""
@@ -51,12 +63,28 @@ class Scheduled(Anchor):
     def schedule(self, kernel: Kernel, machine: Machine) -> Schedule:
         raise NotImplementedError
 
+    def reach(self) -> Reach | None:
+        """Into the first input, if the kernel can be run on a few rows at a time."""
+        return None
+
+    def by_rows(self, kernel: Kernel, machine: Machine) -> Schedule:
+        """A schedule that has the same number of tasks for each row of the result in turn."""
+        return self.schedule(kernel, machine)
+
     def accepts(self, body: Expr, address: Index) -> bool:
         last = loops.positions(self.shape)[-1]
         if isinstance(last, int) or ix.estimate(self.shape[-1]) < 8:
             # So few lanes are in use that anything long does better in a pass of its own.
             return scalar.cost(body) <= 8 and (isinstance(last, int) or ix.stride(address, last) == 1)
         return ix.stride(address, last) == 1 and not gathers(body, last) and not maths.calls_library(body)
+
+
+class Results(NamedTuple):
+    """An anchor's results at `place`, and after it along the last axis."""
+
+    value: Value
+    place: Shape
+    lanes: Lanes
 
 
 class Epilogue:
@@ -69,18 +97,27 @@ class Epilogue:
         # A long one goes in a loop, to keep the code small and the registers free.
         self.is_short = scalar.cost(self.body) <= 8
 
-    def store(self, code: Code, value: Value, place: Sequence[Index], lanes: Lanes) -> None:
-        """`value` holds the results at `place` and after it along the last axis."""
-        mapping = loops.at(self.kernel.domain, [*place[:-1], place[-1] + lanes.axis])
-        mapping[result(self.dtype)] = code.variable(value, self.dtype, lanes)
-        done = scalar.substitutions([self.body, self.kernel.address], mapping)
-        address = done.get(self.kernel.address, self.kernel.address)
-        code.assign(self.output, address, scalar.as_value(done.get(self.body, self.body)), lanes)
+    def store(self, code: Code, results: Sequence[Results]) -> None:
+        """A long epilogue advances through several vectors in step, as each of its operations waits for the last."""
+        count = 1 if self.is_short else ix.ceil_div(len(results), ix.ceil_div(len(results), IN_STEP))
+        for first in range(0, len(results), count):
+            group = [(self._instance(code, each), each.lanes) for each in results[first : first + count]]
+            code.in_step(self.body, group)
+            for done, lanes in group:
+                address = done.get(self.kernel.address, self.kernel.address)
+                code.assign(self.output, address, scalar.as_value(done.get(self.body, self.body)), lanes)
+
+    def _instance(self, code: Code, results: Results) -> dict[Index, Index]:
+        *row, column = results.place
+        mapping = loops.at(self.kernel.domain, [*row, column + results.lanes.axis])
+        mapping[result(self.dtype)] = code.variable(results.value, self.dtype, results.lanes)
+        return scalar.substitutions([self.body, self.kernel.address], mapping)
 
     def prefetch(self, code: Code, place: Sequence[Index]) -> None:
         """The output at `place`, and the operands as large as it."""
         mapping = loops.at(self.kernel.domain, place)
-        code.prefetch(self.output, scalar.substitute(self.kernel.address, mapping))
+        if not self.output.is_scratch:
+            code.prefetch(self.output, scalar.substitute(self.kernel.address, mapping))
         for load in scalar.loads(self.body):
             if load.axes == set(mapping) and len(scalar.loads(load)) == 1:
                 code.prefetch(load.data, scalar.substitute(load.args[0], mapping))

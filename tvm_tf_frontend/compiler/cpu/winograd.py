@@ -17,7 +17,7 @@ from .code import Lanes, Memory
 from .evaluate import Code
 from .machine import Machine
 from .maths import add, fma, mul, sub
-from .schedule import Epilogue, Operands, Schedule, Scheduled
+from .schedule import Epilogue, Operands, Results, Schedule, Scheduled
 from .tiles import Stream, Tile
 
 # Where the polynomials are sampled. These have about a third of the rounding error of the usual 1 and 2.
@@ -245,9 +245,8 @@ class WinogradSchedule(Schedule):
                 ):
                     fits = j == 0 or conv.shape[2] % conv.patch == 0
                     for _ in code.when(scalar.TRUE if fits else scalar.below(left + j, conv.shape[2])):
-                        self.epilogue.store(
-                            code, value, (image, top + i, left + j, panel * tile.columns + column), lanes
-                        )
+                        place = (image, top + i, left + j, panel * tile.columns + column)
+                        self.epilogue.store(code, [Results(value, place, lanes)])
 
     def _get(self, memory: Memory, start: Index, step: int, lanes: Lanes) -> list[Expr]:
         code = self.code

@@ -1,0 +1,237 @@
+"""Chains of kernels over images, run a band of rows at a time so that what passes between them stays in cache.
+
+Each intermediate image is a window of rows in scratch memory. The rows that the next band needs again are moved
+to the top of the window, so nothing is computed twice except where one thread's rows meet another's.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from .. import expr as ix
+from .. import graph, loops, scalar
+from ..expr import Index
+from ..fuse import Kernel
+from ..graph import Constant, Node, Opaque
+from .code import Memory, Register
+from .evaluate import Code
+from .machine import Machine
+from .maps import MapSchedule
+from .schedule import Operands, Reach, Schedule, Scheduled
+
+_MOST_STAGES = 16
+
+
+@dataclass(eq=False, repr=False)
+class Chain(Scheduled):
+    """Its inputs are those of each stage in turn, but for the one that is the previous stage's output."""
+
+    stages: tuple[Kernel, ...]
+
+    def parameters(self) -> Hashable:
+        links = [
+            _slot(stage, before.output) for before, stage in zip(self.stages, self.stages[1:], strict=False)
+        ]
+        return *((stage.key(), stage.output.dtype) for stage in self.stages), *links
+
+    def flops(self) -> Index:
+        return ix.total(stage.anchor.flops() for stage in self.stages if stage.anchor)
+
+    def schedule(self, kernel: Kernel, machine: Machine) -> Schedule:
+        return ChainSchedule(kernel, machine)
+
+
+def group(steps: Sequence[Kernel | Opaque], machine: Machine) -> list[Kernel | Opaque]:
+    """Join kernels whose only link is an image too large for the cache. A chain runs where its last stage did."""
+    readers = Counter(graph.storage(node) for step in steps for node in step.inputs)
+    writers = Counter(step.output for step in steps if isinstance(step, Kernel))
+    open_ends: dict[Node, list[Kernel]] = {}
+    chains: dict[Kernel | Opaque, list[Kernel]] = {}
+    for step in steps:
+        chains[step] = []
+        if isinstance(step, Opaque) or not _has_rows(step):
+            continue
+        earlier = (open_ends[node] for node in step.inputs if node in open_ends)
+        stages = next((stages for stages in earlier if _joins(stages, step, machine)), [])
+        if stages:
+            del chains[stages[-1]]
+        chains[step] = [*stages, step]
+        is_plain = step.domain == step.output.shape and step.address == _flat(step.domain)
+        if is_plain and readers[step.output] == writers[step.output] == 1:
+            open_ends[step.output] = chains[step]
+    return [_kernel(stages) if len(stages) > 1 else step for step, stages in chains.items()]
+
+
+def _flat(shape: ix.Shape) -> Index:
+    return loops.flatten(loops.positions(shape), shape)
+
+
+def _has_rows(kernel: Kernel) -> bool:
+    if len(kernel.domain) != 4 or 0 in kernel.domain or ix.estimate(kernel.domain[1]) < 16:
+        return False
+    if isinstance(kernel.anchor, Scheduled):
+        return kernel.anchor.reach() is not None
+    row = loops.positions(kernel.domain)[1]
+    return all(row in x.axes for x in scalar.walk(kernel.body) if x.op == "reduce")
+
+
+def _joins(stages: list[Kernel], kernel: Kernel, machine: Machine) -> bool:
+    image, chain = stages[-1].output, [*stages, kernel]
+    if len(chain) > _MOST_STAGES or _reach(kernel, image) is None:
+        return False
+    weights = sum(_bytes(node, 0) for stage in chain for node in stage.inputs if isinstance(node, Constant))
+    is_large = _bytes(image, 1) > machine.level2_bytes // 2
+    return (
+        is_large
+        and weights <= machine.level2_bytes // 4
+        and all(ix.estimate(k.domain[2]) >= 24 for k in chain)
+    )
+
+
+def _bytes(node: Node, skipped: int) -> int:
+    return ix.estimate(ix.product(node.shape[skipped:]), 256) * scalar.item_size(node.dtype)
+
+
+def _slot(kernel: Kernel, image: Node) -> int:
+    return kernel.inputs.index(image)
+
+
+def _reach(kernel: Kernel, image: Node) -> Reach | None:
+    """Which rows of an input each row of the kernel reads, if they are near it and in the same image."""
+    if isinstance(anchor := kernel.anchor, Scheduled):
+        is_image = _slot(kernel, image) == 0 and anchor.inputs[0].shape == image.shape
+        return anchor.reach() if is_image else None
+    n, y, *_ = loops.positions(kernel.domain)
+    reaches = []
+    for place in (load.args for load in kernel.reads if load.data is image):
+        step = ix.stride(place[1], y) if isinstance(y, ix.Expr) else None
+        if place[0] != n or not isinstance(step, int) or step < 1:
+            return None
+        low, high = ix.bounds(place[1] - y * step)
+        if not isinstance(low, int) or not isinstance(high, int) or high - low > 16:
+            return None
+        reaches.append(Reach(step, low, high))
+    if len({reach.step for reach in reaches}) != 1:
+        return None
+    return Reach(reaches[0].step, min(r.low for r in reaches), max(r.high for r in reaches))
+
+
+def _kernel(stages: list[Kernel]) -> Kernel:
+    inner = {stage.output for stage in stages[:-1]}
+    inputs = tuple(node for stage in stages for node in stage.inputs if node not in inner)
+    last, names = stages[-1], tuple(dict.fromkeys(name for stage in stages for name in stage.names))
+    return replace(
+        last, anchor=Chain(last.domain, last.output.dtype, inputs, tuple(stages)), inputs=inputs, names=names
+    )
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Rows [top, done) of an image are at the start of `memory`."""
+
+    image: Node
+    memory: Memory
+    top: Register
+    done: Register
+
+    @property
+    def row(self) -> Index:
+        return ix.product(self.image.shape[2:])
+
+
+class ChainSchedule(Schedule):
+    """A task is one row of the last stage."""
+
+    def __init__(self, kernel: Kernel, machine: Machine) -> None:
+        super().__init__(kernel, machine)
+        assert isinstance(kernel.anchor, Chain)
+        self.stages = stages = kernel.anchor.stages
+        self.images = [stage.output for stage in stages[:-1]]
+        self.reaches = [
+            reach for k, image in zip(stages[1:], self.images, strict=True) if (reach := _reach(k, image))
+        ]
+        self.parts = [
+            k.anchor.by_rows(k, machine)
+            if isinstance(k.anchor, Scheduled)
+            else MapSchedule(k, machine, kept=2)
+            for k in stages
+        ]
+        self.tasks = kernel.domain[0] * kernel.domain[1]
+        self.cycles = ix.total(part.cycles for part in self.parts)
+
+    def run(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
+        batch, height = self.kernel.domain[:2]
+        least, growth = self._footprint(1), self._footprint(2) - self._footprint(1)
+        spare = ix.greatest(self.machine.level2_bytes * 3 // 8 - least, 0)
+        band = code.settle(ix.least(spare // code.settle(ix.greatest(growth, 1)) + 1, 32), 33)
+        windows = [
+            _Window(
+                image,
+                code.scratch(rows * ix.product(image.shape[2:]), image.dtype),
+                code.register("int64"),
+                code.register("int64"),
+            )
+            for image, rows in zip(self.images, self._heights(band), strict=True)
+        ]
+        with code.rows(batch, height, first, last) as (n, start, stop):
+            for window in windows:
+                window.top.set(code.value(0))
+                window.done.set(code.value(0))
+            with code.loop(ix.ceil_div(stop - start, band)) as number:
+                top = start + number * band
+                self._band(
+                    code, operands, windows, n, code.settle(top), code.settle(ix.least(top + band, stop))
+                )
+
+    def _heights(self, band: Index) -> list[Index]:
+        heights = [band]
+        for reach in reversed(self.reaches):
+            heights.insert(0, (heights[0] - 1) * reach.step + reach.high - reach.low + 1)
+        return heights[:-1]
+
+    def _footprint(self, band: int) -> Index:
+        pairs = zip(self.images, self._heights(band), strict=True)
+        return ix.total(
+            rows * ix.product(image.shape[2:]) * scalar.item_size(image.dtype) for image, rows in pairs
+        )
+
+    def _band(
+        self, code: Code, operands: Operands, windows: list[_Window], n: Index, start: Index, stop: Index
+    ) -> None:
+        # From the last stage back, the rows that are still to be computed.
+        wanted, memories = [(start, stop)], [operands.output]
+        for window, reach in zip(reversed(windows), reversed(self.reaches), strict=True):
+            height = window.image.shape[1]
+            top = code.settle(ix.greatest(start * reach.step + reach.low, 0))
+            stop = code.settle(ix.least((stop - 1) * reach.step + reach.high + 1, height))
+            start = self._slide(code, window, top, stop)
+            wanted.insert(0, (start, stop))
+            memories.insert(0, replace(window.memory, offset=-code.settle((n * height + top) * window.row)))
+
+        outer = iter(operands.inputs)
+        for k, (stage, part) in enumerate(zip(self.stages, self.parts, strict=True)):
+            inputs = [
+                memories[k - 1] if k and node is self.images[k - 1] else next(outer) for node in stage.inputs
+            ]
+            rows = stage.domain[0] * stage.domain[1]
+            per_row = ix.exact_quotient(part.tasks, rows)
+            assert per_row is not None
+            for _ in code.when(scalar.below(*wanted[k])):
+                first, last = (
+                    code.settle((n * stage.domain[1] + y) * per_row, part.tasks + end)
+                    for end, y in enumerate(wanted[k])
+                )
+                part.run(code, Operands(inputs, memories[k]), first, last)
+
+    def _slide(self, code: Code, window: _Window, top: Index, stop: Index) -> Index:
+        """Make `top` the window's first row, and give the first row after that which it lacks."""
+        old_top, done = (
+            code.variable(code.hold(r.get(), "int64"), "int64") for r in (window.top, window.done)
+        )
+        kept, shift = (code.settle(rows * window.row) for rows in (ix.greatest(done - top, 0), top - old_top))
+        for at, lanes in code.vectors(kept, [self.machine.lanes(window.memory.dtype)]):
+            value = code.load(window.memory, shift + at, lanes.count, lanes.mask)
+            code.store(window.memory, at, value, lanes.count, lanes.mask)
+        window.top.set(code.value(top))
+        window.done.set(code.value(ix.greatest(done, stop)))
+        return code.settle(ix.greatest(done, top))
