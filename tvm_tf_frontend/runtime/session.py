@@ -54,23 +54,27 @@ class _Stage:
         self.dtype = tensors.numpy_dtype(spec.dtype)
         self.shape: tuple[int, ...] | None = None  # of `array`, while there is one
         self.array = np.empty(0)
-        self.memory = tensors.empty([0], "uint8", device)
+        self._grow(0)
 
     def fill(self, value: Value) -> Any:
         if self._spec.dtype == "string":
             return tensors.Strings(value)
         size = math.prod(value.shape) * self.dtype.itemsize
         if size > self.memory.numel():
-            self.memory = tensors.empty([1 << (size - 1).bit_length()], "uint8", self._device)
+            self._grow(1 << (size - 1).bit_length())
         tensor = tensors.view(self.memory, value.shape, self._spec.dtype)
-        if self._device == native.CPU:
-            self.array, self.shape = tensors.as_array(tensor, self._spec.dtype), value.shape
+        if self._bytes is not None:
+            self.array, self.shape = np.ndarray(value.shape, self.dtype, self._bytes), value.shape
             self.array[...] = value
         elif size:
             if isinstance(value, np.ndarray):
                 value = tensors.as_tensor(np.require(value, self.dtype, ["C", "W"]))
             tensors.copy(value, tensor)
         return tensor
+
+    def _grow(self, size: int) -> None:
+        self.memory = tensors.allocate(size, self._device)
+        self._bytes = tensors.as_array(self.memory) if self._device == native.CPU else None
 
 
 class Session:

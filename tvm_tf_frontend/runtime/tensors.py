@@ -1,8 +1,8 @@
 """Between NumPy's arrays and TVM's tensors, without copies."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
@@ -16,6 +16,7 @@ ALIGNMENT = 64
 
 ONLY_IN_NUMPY = ("complex64", "complex128", "string")
 _PARTS = {"complex64": "float32", "complex128": "float64"}
+_dtype = cache(tvm_ffi.dtype)
 _create_view = native.function("runtime.TVMTensorCreateView")
 _allocate = native.function("runtime.TVMTensorAllocWithScope")
 copy = native.function("runtime.TVMTensorCopyFromTo")
@@ -46,16 +47,15 @@ def view(tensor: tvm_ffi.Tensor, shape: Sequence[int], dtype: str) -> tvm_ffi.Te
     """The start of `tensor`'s memory as another tensor. A complex one is real, with a last axis of 2."""
     if dtype in _PARTS:
         shape, dtype = (*shape, 2), _PARTS[dtype]
-    return _create_view(tensor, tvm_ffi.Shape(tuple(shape)), tvm_ffi.dtype(dtype), 0)
+    return _create_view(tensor, tuple(shape), _dtype(dtype), 0)
 
 
-def empty(shape: Sequence[int], dtype: str, device: tvm_ffi.Device) -> tvm_ffi.Tensor:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    return view(_allocate(tvm_ffi.Shape((size,)), tvm_ffi.dtype("uint8"), device, None), shape, dtype)
+def allocate(size: int, device: tvm_ffi.Device) -> tvm_ffi.Tensor:
+    return _allocate((size,), _dtype("uint8"), device, None)
 
 
 def copied(tensor: tvm_ffi.Tensor, device: tvm_ffi.Device) -> tvm_ffi.Tensor:
-    result = _allocate(tvm_ffi.Shape(tensor.shape), tensor.dtype, device, None)
+    result = _allocate(tensor.shape, tensor.dtype, device, None)
     if tensor.numel():
         copy(tensor, result)
     return result
