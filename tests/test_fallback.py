@@ -185,10 +185,10 @@ def test_a_node_that_its_rule_refuses_goes_to_the_host():
 def test_a_result_of_unknown_rank_stays_on_the_host_until_its_rank_is_known():
     def function():
         parsed = tf.io.parse_tensor(text(()), tf.float32)
-        return tf.exp(tf.reshape(-parsed, [-1])), parsed
+        return tf.exp(tf.reshape(tf.add_n([-parsed, vector()[None]]), [-1])), parsed
 
-    model = check(function, [{"s": tf.io.serialize_tensor(np.float32([[1, 2]])).numpy()}])
-    assert hosted(model) == [["Neg", "ParseTensor", "Reshape"]]
+    model = check(function, [{"s": tf.io.serialize_tensor(X[None] * 2).numpy(), "x": X}])
+    assert hosted(model) == [["AddN", "Neg", "ParseTensor"]]
 
 
 def test_a_custom_op_beside_a_cluster():

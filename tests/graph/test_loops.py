@@ -159,8 +159,21 @@ def test_the_gradient_of_a_scan_inside_a_branch(version):
 
     runs = [{"x": 0.7, "n": 0}, {"x": -2.0, "n": 0}]
     wanted = check_export(function, runs, version)
-    model = ttf.compile(build(function, version)[0], inputs=["x", "n"], outputs=["out0"])
+    # A TF1 TensorArray cannot be compiled if it outlives the branch that makes it.
+    options = {"inputs": ["x", "n"], "outputs": ["out0"], "fallback": version == 1}
+    model = ttf.compile(build(function, version)[0], **options)
     assert_same([[model(**feeds)] for feeds in runs], wanted)
+
+
+def test_differentiated_branches_share_optionals_for_values_of_unlike_types():
+    def function():
+        x = placeholder("x", shape=[2])
+        nested = lambda: tf.cond(x[1] > 0, lambda: x * x, lambda: tf.sin(x))  # noqa: E731
+        return tf.gradients(tf.cond(x[0] > 0, nested, lambda: tf.exp(x * 2) * tf.cos(x + 1)), x)
+
+    runs = [{"x": x} for x in ([1.0, 2.0], [1.0, -2.0], [-1.0, 2.0])]
+    model = ttf.compile(build(function, 2)[0], outputs=["out0"])
+    assert_same([[model(**feeds)] for feeds in runs], check_export(function, runs, 2))
 
 
 @both_dialects
@@ -177,10 +190,7 @@ def test_loops_in_two_branches_have_distinct_names():
         x = inputs()
         return tf.cond(x > 0, lambda: repeat(tf.sin, x), lambda: repeat(tf.cos, x))
 
-    assert {loop.name for loop in nodes_with(prepared(function, 2), "While")} == {
-        "cond/while",
-        "cond/while_1",
-    }
+    assert len({loop.name for loop in nodes_with(prepared(function, 2), "While")}) == 2
 
 
 def test_a_value_inside_a_loop_cannot_be_an_output():

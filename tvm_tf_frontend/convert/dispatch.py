@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..emit import Builder, Tensor, dtypes
-from ..emit.values import Value
+from ..emit.values import Opaque, Value
 from ..errors import UnsupportedError
 from ..graph.ir import DType, Node
 from ..rules import RULES, Rule
@@ -33,6 +33,8 @@ def convert_node(b: Builder, node: Node, operands: Sequence[Value], rule: Rule |
         return folded
     if rule is None:
         raise NoRule(node)
+    if is_ours and node.op not in ("Identity", "IdentityN", "Assert"):
+        _refuse_host_values(operands)
     if not rule.any_value:
         _require_numeric(operands)
     arguments = [operands[group] for group in ops.input_groups(node)]
@@ -51,6 +53,13 @@ def _fold(b: Builder, node: Node, operands: Sequence[Any], rule: Rule | None) ->
     if arrays is None:
         return None
     return [Tensor(dtype, array.shape, array) for dtype, array in zip(node.dtypes or (), arrays, strict=True)]
+
+
+def _refuse_host_values(operands: Sequence[Value]) -> None:
+    for operand in operands:
+        if isinstance(operand, Opaque) and operand.dtype != "string":
+            what = "a tensor of unknown rank" if operand.dtype in dtypes.NUMERIC else f"a {operand.dtype}"
+            raise UnsupportedError(f"it reads {what} that TensorFlow made")
 
 
 def _require_numeric(operands: Sequence[Value]) -> None:

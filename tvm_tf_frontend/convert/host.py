@@ -52,7 +52,7 @@ def convert(
     graph = use_resources(source.graph) if fallback or chooser.named else None
     while True:
         calls = _Calls()
-        table = {**(rules or {}), clusters.CALL: calls.convert, clusters.HANDLE: _handle}
+        table: dict[str, Any] = {**(rules or {}), clusters.CALL: calls.convert, clusters.HANDLE: _handle}
         split = replace(source, graph=clusters.partition(graph, chooser.policy())) if graph else source
         try:
             conversion = module.convert(split, keep_params_in_input=keep_params_in_input, rules=table)

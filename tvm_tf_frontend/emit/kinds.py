@@ -5,6 +5,7 @@ The results of two branches, or of two trips of a loop, are joined into a `Kind`
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -94,7 +95,7 @@ class MaybeKind:
     def join(self, other: "MaybeKind") -> "MaybeKind":
         if self.kinds is None or other.kinds is None:
             return other if self.kinds is None else self
-        return MaybeKind(tuple(map(join, self.kinds, other.kinds)))
+        return MaybeKind(tuple(map(_either, self.kinds, other.kinds)))
 
     def forget(self, hidden: Forget) -> "MaybeKind":
         return MaybeKind(self.kinds and tuple(kind.forget(hidden) for kind in self.kinds))
@@ -104,6 +105,49 @@ class MaybeKind:
 
     def unbox(self, b: Any, var: relax.Var) -> Maybe:
         return Maybe(b.symbols_from(field(b, var, 1), 1)[0] > 0, field(b, var, 0), self.kinds)
+
+
+@dataclass(frozen=True)
+class EitherKind:
+    """One of several unlike kinds, in an Optional that the branches of a differentiated If share."""
+
+    options: tuple[Any, ...]
+
+    def join(self, other: Any) -> Kind:
+        return _either(self, other)
+
+    def forget(self, hidden: Forget) -> "EitherKind":
+        return EitherKind(tuple(option.forget(hidden) for option in self.options))
+
+    def narrow(self, dtype: str, rank: int | None) -> Kind:
+        """The one option that a reader of this dtype and rank can mean, if there is just one."""
+
+        def fits(option: Any) -> bool:
+            if isinstance(option, TensorKind | OpaqueKind):
+                return option.dtype == dtype and (None in (rank, option.shape) or rank == len(option.shape))
+            return dtype == ("resource" if isinstance(option, HandleKind) else "variant")
+
+        fitting = [*filter(fits, self.options)]
+        return fitting[0] if len(fitting) == 1 else self
+
+    def box(self, b: Any, value: Any) -> relax.Expr:
+        return kind_of(value).box(b, value)
+
+    def unbox(self, b: Any, var: relax.Var) -> Any:
+        raise UnsupportedError("an optional holds values of different types on different paths")
+
+
+def _either(a: Any, b: Any) -> Kind:
+    options: list[Any] = []
+    for kind in (option for side in (a, b) for option in getattr(side, "options", [side])):
+        for position, option in enumerate(options):
+            with suppress(UnsupportedError):
+                if getattr(option, "dtype", None) == getattr(kind, "dtype", None):
+                    options[position] = join(option, kind)
+                    break
+        else:
+            options.append(kind)
+    return options[0] if len(options) == 1 else EitherKind(tuple(options))
 
 
 @dataclass(frozen=True)

@@ -47,18 +47,19 @@ class _Level:
             self.effects.update(other for other in node.controls if self.owners.get(other) is not owner)
         # Last first: a later If adds results to the earlier ones.
         built = {owner.place(): owner.build() for owner in conditionals}
-        aliases = {
-            Ref(name): Ref(owner.name, port)
-            for owner in conditionals
-            for port, name in enumerate(owner.results())
-        }
+        ports = {Ref(name): Ref(c.name, port) for c in conditionals for port, name in enumerate(c.results())}
+        aliases: dict[Ref, Ref] = {}
         nodes = []
         for name, node in self.guarded.nodes.items():
-            if name in built or name not in self.owners:
-                node = redirect(built.get(name, node), aliases)
-                nodes.append(replace(node, controls=unique(map(self._outer_name, node.controls))))
+            if node.inputs and node.inputs[0] in ports:
+                aliases[Ref(name)] = ports[node.inputs[0]]  # The copy of a choice has done its work.
+            elif name in built or name not in self.owners:
+                nodes.append(built.get(name, node))
+        nodes = [replace(node, controls=unique(map(self._outer_name, node.controls))) for node in nodes]
         effects = unique(self._outer_name(name) for name in self.guarded.nodes if name in self.effects)
-        return sort(replace(self.shell, nodes=by_name(nodes), effects=effects))
+        outputs = tuple(aliases.get(ref, ref) for ref in self.shell.outputs)
+        nested = by_name(redirect(node, aliases) for node in nodes)
+        return sort(replace(self.shell, nodes=nested, outputs=outputs, effects=effects))
 
     def _readers(self) -> dict[str, list[str]]:
         """The graph backwards, so that a node joins the last If that it can: the one that needs it."""

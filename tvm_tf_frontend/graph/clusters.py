@@ -63,7 +63,7 @@ class _Outliner:
         calls = [self.names.fresh("tensorflow") for _ in batches]
         owners = {name: call for call, members in zip(calls, batches, strict=True) for name in members}
         results: dict[str, dict[Ref, int]] = {call: {} for call in calls}
-        reads = [(None, ref) for ref in self.graph.outputs]
+        reads: list[tuple[str | None, Ref]] = [(None, ref) for ref in self.graph.outputs]
         reads += [(owners.get(node.name), ref) for node in self.graph.nodes.values() for ref in node.inputs]
         aliases = {}
         for reader, ref in reads:

@@ -91,6 +91,12 @@ def _among(sources: dict[Ref, Ref], fixed: set[Ref]) -> list[Ref]:
     return [argument for argument, ref in sources.items() if ref in fixed]
 
 
+def _makes_transient(node: Node) -> bool:
+    if node.op not in STRUCTURED or HANDLES.isdisjoint(node.dtypes or ()):
+        return node.op in _TRANSIENT
+    return any(inner.op in _TRANSIENT for graph in node.subgraphs() for inner in graph.walk())
+
+
 class Placement:
     """`reasons` has the nodes that run on the host, each with why."""
 
@@ -124,10 +130,11 @@ class Placement:
         transient: set[Ref] = set()
         users = self._transient[graph] = {}
         for node in graph.nodes.values():
-            if node.op in _TRANSIENT or (node.op in COPIES and not transient.isdisjoint(node.inputs)):
-                transient.add(Ref(node.name))
-            if Ref(node.name) in transient or not transient.isdisjoint(node.inputs):
+            # A branch may return a transient resource inside an Optional.
+            if not transient.isdisjoint(node.inputs) or _makes_transient(node):
                 users[node.name] = None
+                handles = (port for port, dtype in enumerate(node.dtypes or ()) if dtype in HANDLES)
+                transient.update(Ref(node.name, port) for port in handles)
             self._link(graph, node, takes_handles=node.op not in STRUCTURED or node.name in users)
             if node.op in STRUCTURED:
                 for inner in subgraphs_of(node):
@@ -164,6 +171,8 @@ class Placement:
             tensor = (graph, Ref(node.name, port))
             if dtype in HANDLES:
                 self._follows[place].append(tensor)
+            if dtype in HANDLES and takes_handles:
+                self._follows[tensor].append(place)
             if node.op in COPIES:
                 self._follows[tensor].append((graph, node.inputs[port]))
             elif node.op not in _FREE and node.op not in STRUCTURED:

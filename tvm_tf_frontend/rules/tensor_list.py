@@ -1,9 +1,10 @@
 """TF2's TensorLists and Optionals."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..emit import Builder, Dim, Tensor, dims, lists
-from ..emit.kinds import Partial
+from ..emit.kinds import EitherKind, Partial
 from ..emit.values import Maybe, TensorList
 from ..errors import GraphError
 from ..graph.ir import DType, Shape
@@ -172,7 +173,12 @@ def optional_has_value(b: Builder, optional: Maybe) -> Tensor:
 def optional_get_value(
     b: Builder, optional: Maybe, *, output_types: tuple[DType, ...], output_shapes: tuple[Shape, ...]
 ) -> list[Any]:
-    return lists.unwrap(b, optional)
+    ranks = (None if shape.dims is None else len(shape.dims) for shape in output_shapes)
+    kinds = tuple(
+        kind.narrow(dtype, rank) if isinstance(kind, EitherKind) else kind
+        for kind, dtype, rank in zip(optional.kinds or (), output_types, ranks, strict=False)
+    )
+    return lists.unwrap(b, replace(optional, kinds=kinds or None))
 
 
 def _of(values: TensorList, dtype: str) -> TensorList:

@@ -93,7 +93,7 @@ def _resource_form(node: Node) -> Node:
             "for resource variables. Build the model with resource variables."
         )
     offered = attr_defaults(op) | {"dtype": node.attrs.get("T")} | dict(node.attrs)
-    if node.op == "Variable" and offered["shape"].dims == ():
+    if node.op == "Variable" and node.attrs["shape"].dims == ():
         offered["shape"] = Shape(None)  # This op cannot tell a scalar from an unknown shape.
     wanted = {attr.name for attr in op_def(op).attr} | {"_value", "_keys", "_values"}
     attrs = {name: value for name, value in offered.items() if name in wanted}

@@ -69,7 +69,8 @@ def infer_shapes(graph_def: Any, shape: Mapping[str, Sequence[Any] | None] | Non
         if proto.op == "Placeholder" and Ref(proto.name) in given:
             proto.attr["shape"].shape.CopyFrom(given[Ref(proto.name)].as_proto())
     for function in result.library.function:
-        if body := functions.get(function.signature.name):
+        if function.signature.name in functions:
+            body = functions[function.signature.name]
             _annotate(function.node_def, inference.shapes[body])
             for index, name in enumerate(body.inputs):
                 _set_shapes(function.arg_attr[index].attr, inference.shapes[body][name])
