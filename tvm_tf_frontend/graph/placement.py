@@ -171,11 +171,9 @@ class Placement:
             tensor = (graph, Ref(node.name, port))
             if dtype in HANDLES:
                 self._follows[place].append(tensor)
-            if dtype in HANDLES and takes_handles:
-                self._follows[tensor].append(place)
             if node.op in COPIES:
                 self._follows[tensor].append((graph, node.inputs[port]))
-            elif node.op not in _FREE and node.op not in STRUCTURED:
+            elif node.op not in _FREE and (node.op not in STRUCTURED or (takes_handles and dtype in HANDLES)):
                 self._follows[tensor].append(place)
 
     def _link_subgraph(self, graph: Graph, node: Node, inner: Graph) -> None:
