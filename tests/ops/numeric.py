@@ -5,6 +5,7 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 from tvm_tf_frontend.emit import dtypes
+from tvm_tf_frontend.tf import ops
 
 from .harness import bools, floats, ints
 
@@ -29,4 +30,7 @@ def kernel_dtypes(op):
         if constraint.name == "T"
         for dtype in constraint.allowed_values.list.type
     }
+    (allowed,) = (attr.allowed_values.list.type for attr in ops.op_def(op).attr if attr.name == "T")
+    if allowed:  # some kernels are registered for dtypes that the op refuses
+        found &= {tf.as_dtype(dtype).name for dtype in allowed}
     return sorted(found & dtypes.NUMERIC)

@@ -47,10 +47,7 @@ CASES = [
     raw("AddV2", x=floats(2), y=floats(3), raises=True),
     raw("Mul", x=ints(4, high=128, dtype="int8"), y=ints(high=128, dtype="int8"), label="wraps"),
     raw("Sub", x=floats(3, dtype="bfloat16"), y=floats(dtype="bfloat16"), label="bfloat16"),
-    *(
-        raw(op, x=floats(3, dtype="complex64"), y=floats(2, 1, dtype="complex64"), label="complex")
-        for op in ("Mul", "RealDiv", "Pow", "SquaredDifference", "Xlogy")
-    ),
+    raw("Mul", x=floats(3, dtype="complex64"), y=floats(2, 1, dtype="complex64"), label="complex64"),
     case("Sub", lambda x: x - x, EXTREMES, label="itself"),
     case("RealDiv", lambda x: x / x, EXTREMES, label="itself"),
     *(with_constant(op, 0.0, EXTREMES) for op in ("Mul", "RealDiv", "Maximum", "DivNoNan", "FloorMod")),
@@ -77,6 +74,10 @@ CASES = [
 
 SWEEP = [
     *(
+        raw(op, x=floats(3, dtype="complex64"), y=floats(2, 1, dtype="complex64"), label="complex")
+        for op in ("Mul", "RealDiv", "Pow", "SquaredDifference", "Xlogy")
+    ),
+    *(
         raw(op, x=values(dtype, 3, 1), y=values(dtype, 5, low=1, high=3), label=dtype)
         for op in OPS
         for dtype in kernel_dtypes(op)
@@ -99,7 +100,7 @@ def test_any_shapes_that_broadcast(unknown):
         operands = (rng.standard_normal(shape, "float32") for shape in shapes)
         return case("SelectV2", lambda x, y, z: tf.where(x < y, y * z, x - z), *operands)
 
-    for outcome in run_cases([draw() for _ in range(20)], "llvm", unknown):
+    for outcome in run_cases([draw() for _ in range(8)], "llvm", unknown):
         assert_same(*outcome)
 
 

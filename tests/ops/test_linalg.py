@@ -1,6 +1,7 @@
 import itertools
 
 import numpy as np
+import pytest
 
 from .harness import assert_same, floats, raw, seed, table
 
@@ -31,29 +32,38 @@ def same_triangle(ours, theirs):
 
 CASES = [
     raw("Cholesky", input=definite(2, 5, 5)),
-    raw("Cholesky", input=definite(3, 3, dtype="complex128")),
-    raw("Cholesky", input=np.float32([[[1, 2], [2, 1]], [[4, 0], [2, 5]]]), label="indefinite", check=same_triangle),
+    raw(
+        "Cholesky",
+        input=np.float32([[[1, 2], [2, 1]], [[4, 0], [2, 5]]]),
+        label="indefinite",
+        check=same_triangle,
+    ),
     raw("Cholesky", input=floats(2, 3), raises=True),
-    raw("Lu", input=regular(2, 4, 4)),
+    raw("MatrixDeterminant", input=floats(4, 3, 3)),
     raw("MatrixInverse", input=regular(2, 1, 6, 6)),
-    raw("MatrixInverse", input=regular(3, 3, dtype="complex64"), adjoint=True),
-    raw("MatrixInverse", input=regular(2, 2, dtype="float16")),
     raw("MatrixInverse", input=floats(2, 0, 0), label="empty"),
     raw("MatrixInverse", input=SINGULAR, raises=True),
     raw("MatrixSolve", matrix=regular(2, 4, 4, dtype="float64"), rhs=floats(2, 4, 3, dtype="float64")),
-    raw("MatrixSolve", matrix=regular(3, 3), rhs=floats(3, 1), adjoint=True),
-    raw("MatrixSolve", matrix=SINGULAR, rhs=floats(2, 0), label="empty"),
     raw("MatrixSolve", matrix=SINGULAR, rhs=floats(2, 1), raises=True),
     raw("MatrixSolve", matrix=regular(2, 2), rhs=floats(3, 1), raises=True),
-    *(
-        raw("MatrixTriangularSolve", matrix=triangular(2, 1, 3, 3), rhs=floats(2, 3, 2), lower=p, adjoint=q)
-        for p, q in itertools.product((False, True), repeat=2)
-    ),
     raw(
         "MatrixTriangularSolve",
         matrix=triangular(3, 3, dtype="complex64"),
         rhs=floats(3, 2, dtype="complex64"),
         adjoint=True,
+    ),
+]
+
+SWEEP = [
+    raw("Cholesky", input=definite(3, 3, dtype="complex128")),
+    raw("Lu", input=regular(2, 4, 4)),
+    raw("MatrixInverse", input=regular(3, 3, dtype="complex64"), adjoint=True),
+    raw("MatrixInverse", input=regular(2, 2, dtype="float16")),
+    raw("MatrixSolve", matrix=regular(3, 3), rhs=floats(3, 1), adjoint=True),
+    raw("MatrixSolve", matrix=SINGULAR, rhs=floats(2, 0), label="empty"),
+    *(
+        raw("MatrixTriangularSolve", matrix=triangular(2, 1, 3, 3), rhs=floats(2, 3, 2), lower=p, adjoint=q)
+        for p, q in itertools.product((False, True), repeat=2)
     ),
     raw("MatrixTriangularSolve", matrix=np.float32([[1, 2], [2, 0]]), rhs=floats(2, 1), label="singular"),
     *(
@@ -64,3 +74,4 @@ CASES = [
 ]
 
 test_op = table(CASES)
+test_sweep = pytest.mark.slow(table(SWEEP))

@@ -31,18 +31,15 @@ CASES = [
     *(raw(op, input=floats(2, 3, 4), axis=[0, -1]) for op in NUMERIC),
     *(raw(op, input=floats(3, 0), axis=1, keep_dims=True, label="empty") for op in NUMERIC),
     *(raw(op, input=AWKWARD, axis=1, label="nan") for op in ("Sum", "Max", "Min")),
-    *(raw(op, input=ints(3, 4), axis=0, label="int32") for op in ("Mean", "Max", "EuclideanNorm")),
+    raw("ArgMax", input=ints(4, 3, low=0, high=3), dimension=1, output_type="int32", label="ties"),
     raw("Mean", input=np.int8([100] * 4), axis=0, label="int8"),
     raw("Mean", input=ints(2, 0), axis=1, label="no-integers"),
     raw("Sum", input=floats(0, 3), axis=1, label="no-rows"),
     case("Sum", lambda x: tf.reduce_sum(x, tf.constant([], tf.int32)), floats(2), label="no-axes"),
     case("Sum", lambda x: tf.cast(tf.reduce_sum(x), "float32"), np.ones(300, "float16"), label="float16"),
-    *(raw(op, input=floats(3, 2, dtype="complex64"), axis=0, label="complex") for op in ("Prod", "Mean")),
     *(raw(op, input=bools(9, 2), axis=1) for op in ("All", "Any")),
     *(raw(op, input=bools(0), axis=0, label="empty") for op in ("All", "Any")),
     raw("Sum", input=floats(2, 3, 4), axis=fixed(-2), label="fed"),
-    raw("Max", input=floats(2, 3, 4), axis=fixed([2, 1], "int64"), label="fed"),
-    raw("Mean", input=ints(2, 3, 4), axis=fixed([0, 2]), label="fed"),
     raw("Prod", input=floats(2, 3), axis=fixed([1, 0]), label="fed"),
     raw("Mean", input=floats(2, 3, 4), axis=np.int32([2, 0]), keep_dims=True, label="any-number"),
     raw("Sum", input=floats(2, 3), axis=fixed([2]), raises=True),
@@ -51,7 +48,6 @@ CASES = [
     case("Sum", unbroadcast, floats(2, 1, 4), floats(3, 1), label="unbroadcast"),
     raw("L2Loss", t=floats(2, 3)),
     *(raw(op, input=AWKWARD, dimension=-1) for op in ("ArgMax", "ArgMin")),
-    raw("ArgMax", input=ints(4, 3, 2, low=0, high=3), dimension=fixed(1), output_type="int32"),
     raw("ArgMin", input=floats(40, dtype="float16"), dimension=0),
     raw("ArgMax", input=bools(3, 4), dimension=0),
     raw("ArgMax", input=floats(0, 4), dimension=1, label="empty"),
@@ -60,7 +56,6 @@ CASES = [
         raw("Cumsum", x=floats(2, 5, 3), axis=1, exclusive=exclusive, reverse=reverse)
         for exclusive, reverse in itertools.product((False, True), repeat=2)
     ),
-    raw("Cumsum", x=ints(3, 4), axis=fixed(-1), label="fed"),
     raw("Cumsum", x=np.ones(3000, "float16"), axis=0, label="saturates"),
     raw("Cumsum", x=floats(2, 0), axis=1, label="empty"),
     raw("Cumsum", x=floats(2), axis=fixed(1), raises=True),
@@ -70,6 +65,12 @@ CASES = [
 ]
 
 SWEEP = [
+    *(raw(op, input=ints(3, 4), axis=0, label="int32") for op in ("Mean", "Max", "EuclideanNorm")),
+    *(raw(op, input=floats(3, 2, dtype="complex64"), axis=0, label="complex") for op in ("Prod", "Mean")),
+    raw("Max", input=floats(2, 3, 4), axis=fixed([2, 1], "int64"), label="fed"),
+    raw("Mean", input=ints(2, 3, 4), axis=fixed([0, 2]), label="fed"),
+    raw("ArgMax", input=ints(4, 3, 2, low=0, high=3), dimension=fixed(1), output_type="int32"),
+    raw("Cumsum", x=ints(3, 4), axis=fixed(-1), label="fed"),
     *(raw(op, input=values(d, 3, 2), axis=1, label=d) for op in NUMERIC for d in kernel_dtypes(op)),
     *(raw("ArgMin", input=values(d, 3, 4), dimension=1, label=d) for d in kernel_dtypes("ArgMin")),
     *(raw(op, x=values(d, 2, 3), axis=1, label=d) for op in SCANS for d in kernel_dtypes(op)),

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from .harness import floats, raw, seed, table
 from .numeric import EXTREMES
@@ -13,21 +14,25 @@ CASES = [
     raw("Digamma", x=EXTREMES),
     raw("Digamma", x=floats(30, low=-20, high=20, dtype="float64")),
     *(raw(op, x=PROBABILITIES) for op in ("Erfinv", "Ndtri")),
-    *(raw(op, x=floats(20, low=0, high=1)) for op in ("Erfinv", "Ndtri")),
     *(raw(op, a=PARAMETERS[:, None], x=np.append(PARAMETERS, np.inf)) for op in ("Igamma", "Igammac")),
     raw(
         "Zeta",
         x=np.array([[0.5], [1], [1.1], [2], [3], [30], [400]]),
         q=np.array([-2, -1.5, 0, 0.3, 1, 50, 1e5]),
     ),
-    raw("Polygamma", a=np.array([[0], [1], [2], [5], [1.5], [-1]]), x=np.array([-2.5, 0.1, 1, 30])),
     raw(
         "Betainc",
         **dict(zip("abx", np.meshgrid(PARAMETERS, PARAMETERS, [-1, 0, 0.1, 0.5, 0.99, 1]), strict=True)),
     ),
-    raw("Betainc", a=np.float32(2), b=floats(3, low=1), x=floats(3, low=0, high=1), label="scalar"),
     raw("Betainc", a=floats(1, low=1), b=floats(3, low=1), x=floats(3, low=0, high=1), raises=True),
+]
+
+SWEEP = [
+    *(raw(op, x=floats(20, low=0, high=1)) for op in ("Erfinv", "Ndtri")),
+    raw("Polygamma", a=np.array([[0], [1], [2], [5], [1.5], [-1]]), x=np.array([-2.5, 0.1, 1, 30])),
+    raw("Betainc", a=np.float32(2), b=floats(3, low=1), x=floats(3, low=0, high=1), label="scalar"),
     *(raw(op, x=np.array([0, 1e-5, 0.5, -3, 8, 19.9, 20, -35, 300, np.nan])) for op in BESSEL),
 ]
 
 test_op = table(CASES)
+test_sweep = pytest.mark.slow(table(SWEEP))

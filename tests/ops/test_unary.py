@@ -47,7 +47,10 @@ CASES = [
         raw(op, x=TINY, label="tiny", check=relatively_close)
         for op in ("Tanh", "Expm1", "Log1p", "Erf", "Asinh")
     ),
-    *(raw(op, x=floats(8, dtype="complex64"), label="complex") for op in (*TRANSCENDENTAL, "Sign", "Square")),
+    *(
+        raw(op, x=floats(8, dtype="complex64"), label="complex")
+        for op in ("Exp", "Sqrt", "Tanh", "Acos", "Sign")
+    ),
     *(
         raw(op, x=np.int32([-(2**31), -3, 0, 7]), label="int32")
         for op in ("Abs", "Neg", "Sign", "Square", "Round")

@@ -49,6 +49,11 @@ def sqrt(z: Complex) -> Complex:
     return Complex(where(left, smaller, larger), maths.copysign(where(left, larger, smaller), z.imag))
 
 
+def rsqrt(z: Complex) -> Complex:
+    """On the cut, TensorFlow's takes the upper side whatever the sign of the zero."""
+    return 1 / sqrt(Complex(z.real, where(z.imag < 0, z.imag, maths.absolute(z.imag))))
+
+
 def power(z: Complex, exponent: Complex) -> Complex:
     return where((z == 0) & (exponent.real > 0), 0, exp(exponent * log(z)))
 

@@ -17,7 +17,7 @@ from tvm import s_tir, tirx
 from ..tir.writer import Writer, block, buffer, int64
 from . import dims, dtypes
 from .dims import Dim, Sym, Symbol
-from .scalar import Complex, Scalar, active_kernel, scalar, truth
+from .scalar import Complex, Scalar, active_kernel, scalar, stored, truth
 from .values import Tensor
 
 DESCRIPTION = "ttf.kernel"
@@ -159,11 +159,7 @@ class Output:
             writer.store(self.buffer, [*at, 0], value.real.expr)
             writer.store(self.buffer, [*at, 1], value.imag.expr)
         else:
-            writer.store(
-                self.buffer,
-                at,
-                tirx.Cast(self.dtype, value.expr) if self.dtype in dtypes.HALVES else value.expr,
-            )
+            writer.store(self.buffer, at, stored(value, self.dtype))
 
 
 class Local:

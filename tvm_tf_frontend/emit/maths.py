@@ -19,6 +19,7 @@ from .scalar import (
     minimum,
     promote,
     scalar,
+    stored,
     truncating_divide,
     where,
 )
@@ -111,17 +112,13 @@ def reinterpret(x: Scalar, dtype: str) -> Scalar:
 
 def to_bits(x: Scalar, dtype: str) -> Scalar:
     """The bits of an element of `dtype`, as an unsigned integer."""
-    stored = x.expr
-    if dtype in dtypes.HALVES:  # undo the widening of a load, which would change some NaNs
-        is_load = isinstance(stored, tirx.Cast) and str(stored.value.ty.dtype) == dtype
-        stored = stored.value if is_load else tirx.Cast(dtype, stored)
-    return Scalar(tirx.reinterpret(f"uint{dtypes.bits(dtype)}", stored), x)
+    return Scalar(tirx.reinterpret(f"uint{dtypes.bits(dtype)}", stored(x, dtype)), x)
 
 
 def from_bits(bits: Scalar, dtype: str) -> Scalar:
     """The inverse of `to_bits`."""
-    value = tirx.reinterpret(dtype, bits.expr)
-    return Scalar(tirx.Cast("float32", value) if dtype in dtypes.HALVES else value, bits)
+    value = Scalar(tirx.reinterpret(dtype, bits.expr), bits)
+    return Scalar(tirx.Cast("float32", value.expr)) if dtype in dtypes.HALVES else value
 
 
 def ravel(indices: Sequence[Any], shape: Sequence[Any]) -> Any:

@@ -232,6 +232,14 @@ def promote(*values: Any) -> list[Any]:
     return [scalar(value, dtype) for value in values]
 
 
+def stored(x: Scalar, dtype: str) -> tirx.Expr:
+    """`x` as memory holds it. A half that was only widened keeps its bits, those of a NaN too."""
+    if dtype not in dtypes.HALVES:
+        return x.expr
+    was_widened = isinstance(x.expr, tirx.Cast) and str(x.expr.value.ty.dtype) == dtype
+    return x.expr.value if was_widened else tirx.Cast(dtype, x.expr)
+
+
 def truth(condition: Any) -> Scalar:
     return scalar(condition, "bool")
 

@@ -45,7 +45,7 @@ _FUNCTIONS = {
     "Reciprocal": _Function(_reciprocal),
     "Inv": _Function(_reciprocal),
     "Sqrt": _Function(maths.sqrt, complex_maths.sqrt, relax.op.sqrt),
-    "Rsqrt": _Function(lambda x: 1 / maths.sqrt(x), lambda z: 1 / complex_maths.sqrt(z), relax.op.rsqrt),
+    "Rsqrt": _Function(lambda x: 1 / maths.sqrt(x), complex_maths.rsqrt, relax.op.rsqrt),
     "Exp": _Function(maths.exp, complex_maths.exp, relax.op.exp),
     "Log": _Function(maths.log, complex_maths.log, relax.op.log),
     "Sigmoid": _Function(maths.sigmoid, complex_maths.sigmoid, relax.op.sigmoid),
@@ -125,11 +125,11 @@ def conj(b: Builder, z: Tensor) -> Tensor:
 
 
 def _gradient(b: Builder, y: Tensor, dy: Tensor, slope: Callable[[Any], Any]) -> Tensor:
-    return b.map(lambda value, d: d * slope(value), b.conjugate(y), b.reshape(dy, y.shape))
+    return b.map(lambda value, d: d * slope(value), y, b.reshape(dy, y.shape))
 
 
 def _singular_gradient(b: Builder, y: Tensor, dy: Tensor, slope: Callable[[Any], Any]) -> Tensor:
-    """Zero wherever `dy` is, even where the slope is infinite."""
+    """Zero wherever `dy` is, even where the slope is infinite. Only these kernels conjugate `y`."""
     return b.map(
         lambda value, d: maths.where(d == 0, 0, d * slope(value)), b.conjugate(y), b.reshape(dy, y.shape)
     )
