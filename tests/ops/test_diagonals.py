@@ -33,7 +33,7 @@ CASES = [
     raw("MatrixDiagPartV3", input=ints(3, 4), k=i32(4), padding_value=0, raises=True),
     raw("MatrixSetDiag", input=floats(2, 3, 4), diagonal=floats(2, 3)),
     raw("MatrixSetDiagV2", input=floats(4, 3), diagonal=floats(2), k=i32([-2])),
-    raw("MatrixSetDiagV3", input=ints(2, 4, 3), diagonal=ints(2, 4, 3), k=[-2, 1]),
+    raw("MatrixSetDiagV3", input=fixed(ints(2, 4, 3)), diagonal=fixed(ints(2, 4, 3)), k=[-2, 1]),
     raw("MatrixSetDiag", input=floats(3, 4), diagonal=floats(4), raises=True),
     raw("MatrixBandPart", input=f32([[1, np.nan], [3, 4]]), num_lower=-1, num_upper=0),
     raw("MatrixBandPart", input=ints(2, 4, 5), num_lower=i64(1), num_upper=i64(2)),

@@ -52,6 +52,16 @@ CASES = [
     raw("TensorScatterMax", tensor=f32([0, nan, 1]), indices=i32([[0], [1], [2]]), updates=f32([nan, 1, 2])),
     raw("TensorScatterMin", tensor=ints(2, 2), indices=i32([[0, 1], [0, 1]]), updates=i32([-20, -30])),
     raw("TensorScatterAdd", tensor=floats(3, 2), indices=i32([[1]]), updates=floats(1, 3), raises=True),
+    *(
+        case(
+            op,
+            lambda x, i, v, op=op: getattr(tf.raw_ops, op)(x=-x, i=i, v=v),
+            floats(3, 2),
+            i32([-1, 3]),
+            floats(2, 2),
+        )
+        for op in ("InplaceUpdate", "InplaceAdd", "InplaceSub")
+    ),
     raw("InvertPermutation", x=i64([2, 0, 3, 1])),
     raw("InvertPermutation", x=i32([0, 0]), raises=True),
     raw("UnravelIndex", indices=i32([22, 41, 0]), dims=i32([7, 2, 3])),

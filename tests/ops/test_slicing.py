@@ -27,6 +27,7 @@ CASES = [
     raw("ConcatV2", values=[bools(2, 2), bools(2, 2)], axis=i32(-2)),
     raw("Concat", concat_dim=0, values=[floats(2, dtype="bfloat16"), floats(1, dtype="bfloat16")]),
     raw("ConcatV2", values=[floats(2, 3), floats(3, 3)], axis=1, raises=True),
+    raw("ParallelConcat", values=[fixed(floats(1, 2)), fixed(floats(1, 2))], shape=[2, 2]),
     raw("Split", axis=-1, value=floats(2, 6), num_split=3),
     raw("Split", axis=i32(0), value=ints(4, 2), num_split=2),
     raw("Split", axis=0, value=floats(5), num_split=2, raises=True),
@@ -49,7 +50,7 @@ CASES = [
     raw("StridedSlice", input=floats(5), **spec([0], [3], [0]), raises=True),
     raw(
         "StridedSliceGrad",
-        shape=fixed([5, 4]),
+        shape=i32([5, 4]),
         **spec([-1, 1], [0, 2], [-2, 1]),
         dy=floats(2),
         shrink_axis_mask=2,

@@ -25,6 +25,8 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 
 # Columns to one iteration of a scatter: whole cache lines, yet a wide row is shared among threads.
 _STRIP = 64
+# Larger than any size, and far enough from overflowing.
+_HUGE = 2**61
 
 
 def gather(b: Builder, params: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Tensor:
@@ -204,7 +206,7 @@ def largest(b: Builder, x: Tensor, floor: int) -> Dim:
     if x.constant is not None:
         return int(x.constant.max(initial=floor))
     excess = b.map(
-        lambda top: maths.maximum(top.astype("int64"), floor) - floor, b.reduce("max", x), dtype="int64"
+        lambda top: maths.clamp(top.astype("int64"), floor, _HUGE) - floor, b.reduce("max", x), dtype="int64"
     )
     return b.sizes(b.reshape(excess, [1]), is_size=False)[0] + floor
 

@@ -7,6 +7,8 @@ from .builder import Builder
 from .dims import Dim, Sym
 from .values import Tensor
 
+KNOWN_LENGTH = "the length of the shape operand must be known"
+
 # No memory holds more, and so a count of bytes cannot overflow.
 _MOST_ELEMENTS = 2**56
 

@@ -9,14 +9,14 @@ from .registry import rule
 _LONGEST_RANGE = 2**56
 
 
-@rule("Fill")
+@rule("Fill", limits=operands.KNOWN_LENGTH)
 def fill(b: Builder, shape: Tensor, value: Tensor) -> Tensor:
     b.require_rank(value, 0, 1, what="the value")
     value = b.reshape(value, [])
     return b.compute(operands.shape(b, shape), value.dtype, lambda *_: value[()])
 
 
-@rule("Empty")
+@rule("Empty", limits=operands.KNOWN_LENGTH)
 def empty(b: Builder, shape: Tensor, *, dtype: str, init: bool) -> Tensor:
     return b.full(operands.shape(b, shape), 0, dtype)
 
@@ -98,7 +98,7 @@ def one_hot(b: Builder, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor,
     b.require(-1 <= axis <= indices.rank, f"axis {axis} is not in [-1, {indices.rank}]")
     axis %= indices.rank + 1
     return b.compute(
-        [*indices.shape[:axis], b.integer(depth), *indices.shape[axis:]],
+        operands.sizes(b, [*indices.shape[:axis], b.integer(depth), *indices.shape[axis:]]),
         on.dtype,
         lambda *i: maths.where(indices[i[:axis] + i[axis + 1 :]].astype("int64") == i[axis], on[()], off[()]),
     )

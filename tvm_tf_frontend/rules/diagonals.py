@@ -113,7 +113,11 @@ def matrix_diag(
         "num_rows and num_cols do not suit k and the length of the diagonals",
     )
     band, fill = _Band(low, high, rows, columns, align), _fill_value(b, padding, diagonal.dtype)
-    return b.compute([*batch, rows, columns], diagonal.dtype, lambda *i: band.element(packed, i, fill[()]))
+    return b.compute(
+        operands.sizes(b, [*batch, rows, columns]),
+        diagonal.dtype,
+        lambda *i: band.element(packed, i, fill[()]),
+    )
 
 
 def _fill_value(b: Builder, padding: Tensor | None, dtype: str) -> Tensor:

@@ -60,6 +60,19 @@ def scatter_nd(
     return tensor_scatter("add", b, zeros, indices, updates, bad_indices_policy=bad_indices_policy)
 
 
+def inplace(kind: str, b: Builder, x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    b.require_rank(rows, 1, what="i")
+    b.require(x.rank >= 1, "x must have rank at least 1")
+    wrapped = b.map(lambda row: row % x.shape[0], rows)
+    return tensor_scatter(kind, b, x, b.expand_dims(wrapped, 1), values)
+
+
+for _kind in ("Update", "Add", "Sub"):
+    rule(f"Inplace{_kind}", limits="other users of `x` do not see the change")(
+        partial(inplace, _kind.lower())
+    )
+
+
 @rule("InvertPermutation")
 def invert_permutation(b: Builder, x: Tensor) -> Tensor:
     b.require_rank(x, 1, what="the permutation")

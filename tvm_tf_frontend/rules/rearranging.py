@@ -8,13 +8,12 @@ from ..emit.movement import replaced
 from ..errors import UnsupportedError
 from .registry import rule
 
-# The most axes that Roll takes in a list of unknown length.
-_MOST_SHIFTS = 8
-
 
 @rule("Transpose")
 def transpose(b: Builder, x: Tensor, perm: Tensor) -> Tensor:
-    order: list[Any] = [_wrapped(axis, x.rank) for axis in operands.vector(b, perm, x.rank, "perm")]
+    order: list[Any] = [
+        dims.select(axis < 0, axis + x.rank, axis) for axis in operands.vector(b, perm, x.rank, "perm")
+    ]
     if dims.is_static(order):
         return b.transpose(x, order)
     # Converting once for each permutation would take too many cases.
@@ -29,21 +28,19 @@ def conjugate_transpose(b: Builder, x: Tensor, perm: Tensor) -> Tensor:
     return b.conjugate(transpose(b, x, perm))
 
 
-def _wrapped(axis: Dim, rank: int) -> Dim:
-    return dims.select(axis < 0, axis + rank, axis)
-
-
 def _dot(flags: Sequence[Dim], values: Sequence[Any]) -> Any:
     return sum(value * flag for flag, value in zip(flags, values, strict=True))
 
 
-def _axis_list(b: Builder, axes: Tensor, count: int, rank: int) -> list[Dim]:
-    """Axes, which need not be constant, in [0, rank)."""
-    listed = b.ints(b.reshape(axes, [count]))
-    b.require(
-        dims.all_of((a >= -rank) & (a < rank) for a in listed), f"an axis is out of range for rank {rank}"
+def _total_by_axis(b: Builder, axes: Tensor, rank: int, amounts: Tensor) -> list[Dim]:
+    """For each axis, the sum of the amounts listed with it. Not even the list's length need be known."""
+    axes, amounts = (b.reshape(x, [axes.size]) for x in (axes, amounts))
+    valid = b.map(lambda axis: (axis >= -rank) & (axis < rank), axes, dtype="bool")
+    b.require_all(valid, f"an axis is out of range for rank {rank}")
+    shares = b.compute(
+        [rank, axes.size], "int64", lambda a, i: maths.where(axes[i] % rank == a, amounts[i], 0)
     )
-    return [_wrapped(axis, rank) for axis in listed]
+    return b.ints(b.reduce("sum", shares, [1]))
 
 
 @rule("ReverseV2")
@@ -51,8 +48,7 @@ def reverse_v2(b: Builder, x: Tensor, axis: Tensor) -> Tensor:
     if x.rank == 0:
         return x
     b.require_rank(axis, 1, what="axis")
-    axes = _axis_list(b, axis, operands.common_length(b, [axis], range(x.rank + 1), "axis"), x.rank)
-    counts = [sum(dims.equal(listed, a) for listed in axes) for a in range(x.rank)]
+    counts = _total_by_axis(b, axis, x.rank, b.full(axis.shape, 1, "int64"))
     b.require(dims.all_of(count <= 1 for count in counts), "an axis is listed more than once")
     return _flip(b, x, counts)
 
@@ -88,9 +84,7 @@ def roll(b: Builder, x: Tensor, shift: Tensor, axis: Tensor) -> Tensor:
     b.require(x.rank >= 1, "the input must have rank at least 1")
     b.require_rank(shift, 0, 1, what="shift")
     b.unify_shapes(shift.shape, axis.shape, "shift and axis must have the same shape")
-    count = operands.common_length(b, [shift, axis], range(_MOST_SHIFTS + 1), "axis")
-    axes, shifts = _axis_list(b, axis, count, x.rank), b.ints(b.reshape(shift, [count]))
-    totals = [_dot([dims.equal(listed, a) for listed in axes], shifts) for a in range(x.rank)]
+    totals = _total_by_axis(b, axis, x.rank, shift)
     offsets = [
         total if total == 0 else b.size(total % dims.maximum(size, 1))
         for total, size in zip(totals, x.shape, strict=True)
@@ -113,7 +107,7 @@ def tile(b: Builder, x: Tensor, multiples: Tensor) -> Tensor:
     return b.reshape(copies, [count * size for count, size in zip(split[::2], x.shape, strict=True)])
 
 
-@rule("BroadcastTo")
+@rule("BroadcastTo", limits=operands.KNOWN_LENGTH)
 def broadcast_to(b: Builder, x: Tensor, shape: Tensor) -> Tensor:
     return b.broadcast_to(x, operands.shape(b, shape))
 

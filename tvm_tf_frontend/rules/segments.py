@@ -143,4 +143,5 @@ def dynamic_stitch(b: Builder, indices: list[Tensor], data: list[Tensor]) -> Ten
     constant = all(part.constant is not None for part in id_parts)
     count = reduce(dims.maximum, (indexing.largest(b, x, -1) for x in (id_parts if constant else [ids]))) + 1
     b.require_in_range(ids, count)
-    return indexing.scatter(b, "update", b.full([count, *rows.shape[1:]], 0, rows.dtype), ids, rows)
+    shape = operands.sizes(b, [count, *rows.shape[1:]])
+    return indexing.scatter(b, "update", b.full(shape, 0, rows.dtype), ids, rows)

@@ -32,7 +32,7 @@ def rank(b: Builder, x: Tensor) -> Tensor:
     return b.constant(x.rank, "int32")
 
 
-@rule("Reshape", limits="the length of `shape` must be known")
+@rule("Reshape", limits=operands.KNOWN_LENGTH)
 def reshape(b: Builder, x: Tensor, shape: Tensor) -> Tensor:
     b.require_rank(shape, 0, 1, what="the shape")
     sizes = b.ints(shape)

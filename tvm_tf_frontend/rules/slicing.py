@@ -7,6 +7,7 @@ from typing import Any
 
 from ..emit import Builder, Dim, Tensor, dims, maths, operands
 from ..emit.dims import Sym
+from ..graph.ir import Shape
 from .registry import rule
 
 # A bound or stride this large is as good as infinite, and sums of such do not overflow.
@@ -35,6 +36,11 @@ def concat_v2(b: Builder, values: list[Tensor], axis: Tensor) -> Tensor:
 @rule("Concat")
 def concat(b: Builder, axis: Tensor, values: list[Tensor]) -> Tensor:
     return concat_v2(b, values, axis)
+
+
+@rule("ParallelConcat")
+def parallel_concat(b: Builder, values: list[Tensor], *, shape: Shape) -> Tensor:
+    return b.concat(values, b.axis(0, values[0].rank))
 
 
 @rule("Split")
@@ -217,5 +223,7 @@ def strided_slice_grad(
     shrink_axis_mask: int,
 ) -> Tensor:
     masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    if not dims.is_static(shape.shape):
+        shape = b.with_shape(shape, [dy.rank + shrink_axis_mask.bit_count() - new_axis_mask.bit_count()])
     zeros = b.full(operands.shape(b, shape), 0, dy.dtype)
     return with_window(b, zeros, strided_window(b, zeros.shape, (begin, end, strides), masks), dy)
