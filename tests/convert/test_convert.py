@@ -68,6 +68,14 @@ def test_named_dims_need_no_checks():
     assert [call.op.name for call in calls] == ["relax.add", "relax.reshape"]
 
 
+def test_products_of_dims_can_be_matched():
+    def function(x, y):
+        return tf.concat([tf.reshape(x, [-1, 1]), tf.reshape(tf.exp(y), [-1, 1])], 1)
+
+    unknown, x, y = tf.TensorSpec([None, None]), floats(2, 3), floats(1, 6)
+    assert_same([ttf.compile(graph_of(function, unknown, unknown))(x, y)], [function(x, y).numpy()])
+
+
 def test_weights_can_be_parameters():
     weights, x = floats(4, 2), floats(3, 4)
     module, params = ttf.from_tensorflow(

@@ -84,10 +84,14 @@ class Lifter:
         known = source is not None and _is_typed(ty) and not isinstance(source, Given)
         if source is None or not known or (len(source.shape), source.dtype) != (ty.ndim, str(ty.dtype)):
             return None
+        if 0 in self._shape(ty):
+            return None
         if not all(map(dims.same, source.shape, self._shape(ty))):
             wanted = relax.ShapeType(list(ty.shape.values))
-            check = relax.MatchCast(relax.Var("shape", wanted), binding.value.ty.shape, wanted)
-            self._opaque(check, binding.value.ty.shape)
+            # By name, since VMShapeLower overlooks the dims of a shape that is matched directly.
+            shape = relax.Var("shape", binding.value.ty.shape.ty)
+            self._opaque(relax.VarBinding(shape, binding.value.ty.shape), shape)
+            self._opaque(relax.MatchCast(relax.Var("shape", wanted), shape, wanted), shape)
         return graph.reshape(source, self._shape(ty))
 
     def _value(self, binding: relax.VarBinding) -> Node | None:
