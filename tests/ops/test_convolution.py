@@ -68,7 +68,9 @@ def xla_conv(layouts, strides, padding, spread, dilations, groups=1, **options):
         output_feature_dimension=y.index("c"),
         output_spatial_dimensions=map(y.index, spatial),
     )
-    return lambda x, w: xla.conv(x, w, strides, padding, spread, dilations, numbers, groups, **options)
+    return lambda x, w: xla.conv(
+        x, w, strides, padding, spread, dilations, numbers, groups, use_v2=True, **options
+    )
 
 
 def by_groups(op, groups, **attributes):
@@ -125,12 +127,41 @@ def random_geometry(rng):
 CASES = [
     conv(floats(2, 7, 6, 3), weights(3, 3, 3, 4)),
     conv(floats(2, 7, 6, 3), weights(3, 3, 3, 4), S2),
-    conv(floats(1, 8, 7, 3), weights(2, 1, 3, 4), S3),
-    conv(floats(1, 8, 7, 3), floats(3, 2, 3, 4), S3),
     conv(floats(1, 8, 7, 3), floats(3, 2, 3, 4), S2, "VALID"),
     conv(floats(1, 8, 7, 2), weights(3, 2, 2, 4), dilations=[1, 2, 3, 1]),
     conv(floats(1, 6, 5, 2), weights(3, 2, 2, 4), S2, **EXPLICIT),
     conv(floats(2, 5, 5, 6), weights(2, 2, 2, 9), label="groups"),
+    conv(floats(1, 4, 4, 3), floats(2, 2, 2, 3), raises=True),
+    conv(floats(1, 5, 4, 6, 2), weights(3, 2, 3, 2, 3), op="Conv3D", **VOLUME),
+    conv(floats(2, 2, 5, 4, 4), floats(3, 2, 4, 6), S2, op="Conv", batch_dims=2),
+    depthwise(floats(2, 7, 6, 3), weights(3, 3, 3, 1), S2),
+    depthwise(floats(1, 7, 6, 3), floats(2, 3, 3, 2), padding="VALID"),
+    transposed([2, 7, 6, 3], weights(3, 3, 3, 4), floats(2, 4, 3, 4)),
+    transposed([1, 10, 8, 3], weights(2, 1, 3, 4), floats(1, 3, 4, 4), S3, "VALID"),
+    transposed([1, 5, 4, 2], weights(3, 2, 2, 4), floats(1, 5, 4, 4), S1),
+    case("Conv2DBackpropInput", doubling, floats(2, 3, 4, 3)),
+    transposed(
+        [2, 7, 6, 3], weights(3, 3, 3, 2), floats(2, 4, 3, 6), op="DepthwiseConv2dNativeBackpropInput"
+    ),
+    filter_gradient(floats(2, 7, 6, 3), [3, 3, 3, 4], floats(2, 4, 3, 4)),
+    filter_gradient(
+        floats(2, 7, 6, 3), [3, 3, 3, 2], floats(2, 4, 3, 6), op="DepthwiseConv2dNativeBackpropFilter"
+    ),
+    channels_first(
+        "Conv2D", {"input": floats(2, 7, 6, 3)}, filter=weights(3, 2, 3, 4), strides=S3, **EXPLICIT
+    ),
+    case(
+        "XlaConvV2",
+        xla_conv("nc01 oi01 nc01", [2, 1], [[1, 0], [2, 1]], [1, 1], [1, 2], 2),
+        floats(2, 4, 5, 6),
+        fixed(floats(6, 2, 3, 2)),
+    ),
+]
+
+_rng = np.random.default_rng(0)
+SWEEP = [
+    conv(floats(1, 8, 7, 3), weights(2, 1, 3, 4), S3),
+    conv(floats(1, 8, 7, 3), floats(3, 2, 3, 4), S3),
     conv(floats(0, 5, 5, 2), weights(2, 2, 2, 3), label="no-batch"),
     conv(floats(1, 0, 5, 2), weights(3, 3, 2, 3), S2, label="no-rows"),
     conv(
@@ -138,30 +169,18 @@ CASES = [
     ),
     conv(floats(1, 4, 4, 2, dtype="float64"), floats(2, 2, 2, 3, dtype="float64"), label="float64"),
     conv(ints(1, 4, 4, 2), ints(2, 2, 2, 3), label="int32"),
-    conv(floats(1, 4, 4, 3), floats(2, 2, 2, 3), raises=True),
     conv(floats(1, 2, 4, 2), weights(5, 2, 2, 3), padding="VALID", raises=True),
-    conv(floats(1, 5, 4, 6, 2), weights(3, 2, 3, 2, 3), op="Conv3D", **VOLUME),
     conv(floats(1, 5, 4, 6, 2), floats(2, 2, 3, 2, 3), [1] * 5, "VALID", op="Conv3D"),
-    conv(floats(2, 2, 5, 4, 4), floats(3, 2, 2, 6), S2, op="Conv", batch_dims=2, groups=2),
     conv(floats(1, 5, 4, 6, 2), weights(3, 2, 3, 2, 3), op="Conv", **VOLUME),
-    depthwise(floats(2, 7, 6, 3), weights(3, 3, 3, 1), S2),
-    depthwise(floats(1, 7, 6, 3), floats(2, 3, 3, 2), padding="VALID"),
     depthwise(floats(1, 7, 6, 3), weights(3, 3, 3, 2), **EXPLICIT),
     depthwise(floats(1, 4, 4, 4), floats(2, 2, 2, 1), raises=True),
-    transposed([2, 7, 6, 3], weights(3, 3, 3, 4), floats(2, 4, 3, 4)),
     transposed(fixed([2, 7, 6, 3]), weights(4, 2, 3, 4), floats(2, 4, 3, 4)),
     transposed(fixed([1, 9, 8, 3]), floats(2, 1, 3, 4), floats(1, 3, 4, 4), S3, "VALID"),
-    transposed([1, 10, 8, 3], weights(2, 1, 3, 4), floats(1, 3, 4, 4), S3, "VALID"),
-    transposed([1, 5, 4, 2], weights(3, 2, 2, 4), floats(1, 5, 4, 4), S1),
     transposed([1, 6, 5, 2], weights(3, 2, 2, 4), floats(1, 4, 4, 4), **EXPLICIT),
     transposed([7, 6], weights(3, 3, 3, 4), floats(2, 4, 3, 4), label="two-sizes"),
     transposed(fixed([2, 9, 6, 3]), weights(3, 3, 3, 4), floats(2, 4, 3, 4), raises=True),
-    case("Conv2DBackpropInput", doubling, floats(2, 3, 4, 3)),
     transposed(
         [1, 5, 4, 6, 2], weights(3, 2, 3, 2, 3), floats(1, 3, 4, 3, 3), op="Conv3DBackpropInputV2", **VOLUME
-    ),
-    transposed(
-        [2, 7, 6, 3], weights(3, 3, 3, 2), floats(2, 4, 3, 6), op="DepthwiseConv2dNativeBackpropInput"
     ),
     transposed(
         fixed([1, 5, 4, 3]),
@@ -170,17 +189,10 @@ CASES = [
         S1,
         op="DepthwiseConv2dNativeBackpropInput",
     ),
-    filter_gradient(floats(2, 7, 6, 3), [3, 3, 3, 4], floats(2, 4, 3, 4)),
     filter_gradient(floats(2, 6, 5, 2), fixed([3, 2, 2, 4]), floats(2, 4, 4, 4), **EXPLICIT),
     filter_gradient(floats(0, 7, 6, 3), [3, 3, 3, 4], floats(0, 4, 3, 4), label="no-batch"),
     filter_gradient(
         floats(1, 5, 4, 6, 2), [3, 2, 3, 2, 3], floats(1, 3, 4, 3, 3), op="Conv3DBackpropFilterV2", **VOLUME
-    ),
-    filter_gradient(
-        floats(2, 7, 6, 3), [3, 3, 3, 2], floats(2, 4, 3, 6), op="DepthwiseConv2dNativeBackpropFilter"
-    ),
-    channels_first(
-        "Conv2D", {"input": floats(2, 7, 6, 3)}, filter=weights(3, 2, 3, 4), strides=S3, **EXPLICIT
     ),
     channels_first(
         "DepthwiseConv2dNative",
@@ -197,17 +209,14 @@ CASES = [
         strides=S3,
         padding="SAME",
     ),
-    case(
-        "XlaConvV2",
-        xla_conv("nc01 oi01 nc01", [2, 1], [[1, 0], [2, 1]], [1, 1], [1, 2], 2),
-        floats(2, 4, 5, 6),
-        fixed(floats(6, 2, 3, 2)),
-    ),
     case("XlaConvV2", xla_conv("n0c 0io 0cn", [1], [[2, -1]], [2], [1]), floats(2, 5, 3), floats(3, 3, 4)),
-]
-
-_rng = np.random.default_rng(0)
-SWEEP = [
+    depthwise(floats(1, 7, 6, 2), weights(3, 3, 2, 1), dilations=S2),
+    case(
+        "Conv",
+        lambda x, w: tf.raw_ops.Conv(input=x, filter=w, strides=S2, padding="SAME", groups=2),
+        *(floats(2, 5, 4, 4), floats(3, 2, 2, 6)),
+        reference=lambda x, w: tf.nn.conv2d(x, w, S2, "SAME"),  # Conv's CPU kernel takes no groups
+    ),
     *(random_geometry(_rng) for _ in range(24)),
     *(by_groups(op, 2, strides=S2, padding="SAME") for op in ("Conv2DBackpropInput", "Conv2DBackpropFilter")),
     *(dilated(op) for op in ("Conv2DBackpropInput", "Conv2DBackpropFilter")),

@@ -1,11 +1,12 @@
-"""Each fused op is compared with the plain ops that it stands for."""
+"""An op of Grappler's is compared with the plain ops that it stands for."""
 
+import pytest
 import tensorflow as tf
 from tensorflow.python.framework import op_def_library
 
 from tvm_tf_frontend.tf import ops
 
-from .harness import case, floats, seed, table
+from .harness import case, floats, raw, seed, table
 
 seed(__name__)
 
@@ -89,15 +90,10 @@ def batch_norm(x, scale, offset, mean, variance, side):
     ]
 
 
+MIRRORED = {"paddings": [[0, 0], [1, 2], [2, 0], [0, 0]], "filter": floats(3, 3, 2, 4).tolist(), **WINDOW}
+
 CASES = [
     conv("_FusedConv2D", ["BiasAdd", "Add", "Relu"], floats(4), floats(1, 3, 2, 4)),
-    conv("_FusedConv2D", ["FusedBatchNorm", "Relu6"], floats(4), floats(4), floats(4), floats(4, low=0.1)),
-    conv("_FusedDepthwiseConv2dNative", ["BiasAdd", "LeakyRelu"], floats(4)),
-    *(
-        matmul(["BiasAdd", activation])
-        for activation in PLAIN
-        if activation not in ("Relu", "Relu6", "LeakyRelu")
-    ),
     case(
         "_FusedBatchNormEx",
         batch_norm,
@@ -106,4 +102,17 @@ CASES = [
     ),
 ]
 
+SWEEP = [
+    raw("FusedPadConv2D", input=floats(1, 5, 4, 2), mode="REFLECT", **MIRRORED),
+    raw("FusedResizeAndPadConv2D", input=floats(1, 5, 4, 2), size=[7, 6], mode="SYMMETRIC", **MIRRORED),
+    conv("_FusedConv2D", ["FusedBatchNorm", "Relu6"], floats(4), floats(4), floats(4), floats(4, low=0.1)),
+    conv("_FusedDepthwiseConv2dNative", ["BiasAdd", "LeakyRelu"], floats(4)),
+    *(
+        matmul(["BiasAdd", activation])
+        for activation in PLAIN
+        if activation not in ("Relu", "Relu6", "LeakyRelu")
+    ),
+]
+
 test_op = table(CASES)
+test_sweep = pytest.mark.slow(table(SWEEP))

@@ -1,5 +1,5 @@
+import pytest
 import tensorflow as tf
-from tensorflow.python.framework.op_def_library import apply_op
 
 from .harness import case, floats, ints, raw, seed, table
 
@@ -34,9 +34,11 @@ def global_batch_norm(scaled):
     """TensorFlow no longer runs this op in a new graph."""
     op = "BatchNormWithGlobalNormalization"
 
-    def build(t, m, v, beta, gamma):
-        operands = {"t": t, "m": m, "v": v, "beta": beta, "gamma": gamma}
-        return apply_op(op, **operands, variance_epsilon=0.01, scale_after_normalization=scaled)
+    def build(*operands):
+        value = tf.compat.v1.AttrValue
+        attrs = {"variance_epsilon": value(f=0.01), "scale_after_normalization": value(b=scaled)}
+        attrs["T"] = value(type=tf.float32.as_datatype_enum)
+        return operands[0].graph.create_op(op, list(operands), attrs=attrs).outputs
 
     def reference(*operands):
         return tf.nn.batch_norm_with_global_normalization(*operands, 0.01, scaled)
@@ -52,32 +54,36 @@ def lrn_gradient(x, gradient):
 CASES = [
     raw("BiasAdd", value=floats(2, 3), bias=floats(3)),
     raw("BiasAdd", value=floats(2, 3, 4, 2), bias=floats(3), data_format="NCHW"),
+    raw("BiasAdd", value=floats(2, 3), bias=floats(1), raises=True),
+    raw("BiasAddGrad", out_backprop=floats(2, 4, 3)),
+    batch_norm("FusedBatchNorm", floats(2, 4, 2, 3), is_training=False),
+    batch_norm("FusedBatchNormV3", floats(2, 3, 2, 4), is_training=False, constant=True, data_format="NCHW"),
+    batch_norm("FusedBatchNormV3", floats(2, 4, 2, 3), outputs=5, exponential_avg_factor=0.25, epsilon=0.1),
+    batch_norm_gradient("FusedBatchNormGrad", (2, 4, 2, 3), is_training=True),
+    global_batch_norm(True),
+    raw("LRN", input=floats(1, 2, 3, 7), depth_radius=2, bias=2.0, alpha=0.1, beta=0.75),
+]
+
+SWEEP = [
     raw("BiasAdd", value=floats(2, 3, 4), bias=floats(3), data_format="NCHW"),
     raw("BiasAdd", value=ints(2, 2, 3, dtype="int8"), bias=ints(3, dtype="int8")),
     raw("BiasAdd", value=floats(2, 3, dtype="complex64"), bias=floats(3, dtype="complex64")),
-    raw("BiasAdd", value=floats(2, 3), bias=floats(1), raises=True),
     raw("BiasAddV1", value=floats(2, 1, 3), bias=[1.0, 2.0, 3.0]),
-    raw("BiasAddGrad", out_backprop=floats(2, 4, 3)),
     raw("BiasAddGrad", out_backprop=floats(0, 3)),
     raw("BiasAddGrad", out_backprop=floats(2, 3, 4, 2), data_format="NCHW"),
-    batch_norm("FusedBatchNorm", floats(2, 4, 2, 3), is_training=False),
     batch_norm("FusedBatchNorm", floats(2, 4, 2, 3), outputs=5, moments=0),
     batch_norm("FusedBatchNormV2", floats(2, 4, 2, 3, dtype="float16"), is_training=False, constant=True),
-    batch_norm("FusedBatchNormV3", floats(2, 3, 2, 4), is_training=False, constant=True, data_format="NCHW"),
-    batch_norm("FusedBatchNormV3", floats(2, 4, 2, 3), outputs=5, exponential_avg_factor=0.25, epsilon=0.1),
     batch_norm("FusedBatchNormV3", floats(2, 3, 2, 2, 4), data_format="NCDHW"),
     batch_norm("FusedBatchNormV3", floats(1, 1, 1, 3), label="one-pixel"),
     batch_norm("FusedBatchNormV3", floats(0, 2, 2, 3), label="empty"),
     batch_norm("FusedBatchNormV3", floats(1, 2, 2, 4), is_training=False, raises=True),
-    batch_norm_gradient("FusedBatchNormGrad", (2, 4, 2, 3), is_training=True),
     batch_norm_gradient("FusedBatchNormGradV2", (2, 4, 2, 3), is_training=False),
     batch_norm_gradient("FusedBatchNormGradV3", (2, 3, 2, 4), is_training=True, data_format="NCHW"),
-    global_batch_norm(True),
     global_batch_norm(False),
     raw("LRN", input=floats(1, 2, 3, 7)),
-    raw("LRN", input=floats(1, 2, 3, 7), depth_radius=2, bias=2.0, alpha=0.1, beta=0.75),
     raw("LRN", input=floats(1, 2, 1, 30), depth_radius=9, beta=1.0),
     case("LRNGrad", lrn_gradient, floats(1, 2, 3, 7), floats(1, 2, 3, 7)),
 ]
 
 test_op = table(CASES)
+test_sweep = pytest.mark.slow(table(SWEEP))

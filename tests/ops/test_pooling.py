@@ -30,6 +30,11 @@ def gradient(op, x, *operands, ksize=K3, strides=K2, padding="SAME", **attribute
     return case(op, build, x, *operands)
 
 
+def through_argmax(x):
+    y, _ = tf.nn.max_pool_with_argmax(x, K3, K2, "SAME")
+    return tf.gradients(y, x, y)
+
+
 def ties(*shape):
     return ints(*shape, low=0, high=3, dtype="float32")
 
@@ -51,16 +56,25 @@ CASES = [
         for op in ("MaxPool", "AvgPool")
         for geometry in [(K3, K2), (K2, K2), (K32, K1), (K2, K32), (K32, K2, "VALID"), ([1, 9, 8, 1], K2)]
     ),
-    *(pool(op, floats(0, 4, 4, 2), label="empty") for op in ("MaxPool", "AvgPool")),
-    *(pool(op, floats(1, 4, 5, 2, dtype="float16"), label="half") for op in ("MaxPool", "AvgPool")),
-    *(pool(op, floats(1, 4, 5, 2, dtype="float64"), label="float64") for op in ("MaxPool", "AvgPool")),
-    *(pool("MaxPool", ints(1, 4, 5, 2, dtype=dtype), label=dtype) for dtype in ("int8", "uint8", "int64")),
     pool("MaxPool", floats(1, 6, 5, 2), **EXPLICIT),
     pool("MaxPool", floats(1, 2, 3, 6), [1, 1, 1, 3], [1, 1, 1, 3], label="channels"),
     pool("MaxPool", SPECIAL, [1, 1, 2, 1], [1, 1, 2, 1], label="special"),
     pool("MaxPool", floats(1, 1, 5, 2), [1, 4, 4, 1], K1, "VALID", raises=True),
-    pool("MaxPoolV2", floats(1, 7, 6, 2)),
     pool("MaxPoolV2", floats(1, 7, 6, 2), fixed(K32), fixed(K2)),
+    pool("MaxPoolWithArgmax", ties(2, 5, 6, 3)),
+    gradient("MaxPoolGrad", ties(2, 7, 6, 2)),
+    gradient("AvgPoolGrad", floats(2, 7, 6, 2)),
+    channels_first("MaxPool", {"input": floats(2, 7, 6, 3)}, ksize=K32, strides=K2, padding="SAME"),
+]
+
+_rng = np.random.default_rng(0)
+SWEEP = [
+    *(pool(op, floats(0, 4, 4, 2), label="empty") for op in ("MaxPool", "AvgPool")),
+    *(pool(op, floats(1, 4, 5, 2, dtype="float16"), label="half") for op in ("MaxPool", "AvgPool")),
+    *(pool(op, floats(1, 4, 5, 2, dtype="float64"), label="float64") for op in ("MaxPool", "AvgPool")),
+    *(pool("MaxPool", ints(1, 4, 5, 2, dtype=dtype), label=dtype) for dtype in ("int8", "uint8", "int64")),
+    pool("MaxPool3D", SPECIAL[None], [1, 1, 1, 2, 1], [1, 1, 1, 2, 1], label="special"),
+    pool("MaxPoolV2", floats(1, 7, 6, 2)),
     pool("MaxPoolV2", floats(1, 7, 6, 2), fixed(K3), fixed(K32), "VALID"),
     pool("MaxPoolV2", floats(1, 7, 6, 2), fixed(K3), fixed([1, 0, 1, 1]), raises=True),
     *(
@@ -68,22 +82,15 @@ CASES = [
         for op in ("MaxPool3D", "AvgPool3D")
         for padding in ("SAME", "VALID")
     ),
-    pool("MaxPoolWithArgmax", ties(2, 5, 6, 3)),
     pool("MaxPoolWithArgmax", floats(2, 5, 6, 3), K2, K1, "VALID", include_batch_in_index=True),
-    gradient("MaxPoolGrad", ties(2, 7, 6, 2)),
+    case("MaxPoolGradWithArgmax", through_argmax, floats(2, 5, 4, 2)),
     gradient("MaxPoolGrad", floats(1, 7, 6, 2), ksize=K2, strides=K32, padding="VALID"),
     gradient("MaxPoolGrad", floats(1, 6, 5, 2), **EXPLICIT),
     gradient("MaxPoolGradV2", floats(1, 7, 6, 2), fixed(K32), fixed(K2)),
     gradient("MaxPool3DGrad", ties(1, 5, 4, 6, 2), ksize=CUBE, strides=CUBE_STEPS),
-    gradient("AvgPoolGrad", floats(2, 7, 6, 2)),
     gradient("AvgPoolGrad", floats(1, 7, 6, 2), ksize=K2, strides=K32, padding="VALID"),
     gradient("AvgPool3DGrad", floats(1, 5, 4, 6, 2), ksize=CUBE, strides=CUBE_STEPS),
-    channels_first("MaxPool", {"input": floats(2, 7, 6, 3)}, ksize=K32, strides=K2, padding="SAME"),
     channels_first("AvgPool", {"value": floats(2, 7, 6, 3)}, ksize=K3, strides=K32, padding="VALID"),
-]
-
-_rng = np.random.default_rng(0)
-SWEEP = [
     *(random_geometry(_rng) for _ in range(16)),
     channels_first(
         "AvgPool3D", {"input": floats(1, 5, 4, 6, 2)}, ksize=CUBE, strides=CUBE_STEPS, padding="SAME"

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from .harness import floats, raw, seed, table
 
@@ -16,17 +17,20 @@ def round_trip(version, low=-2.0, high=1.75, x=X, **options):
 
 
 CASES = [
-    raw("FakeQuantWithMinMaxArgs", inputs=X),
     raw("FakeQuantWithMinMaxArgs", inputs=X, min=-1.0, max=1.0, num_bits=4),
-    raw("FakeQuantWithMinMaxArgs", inputs=X, min=-3.0, max=-0.5, num_bits=5, narrow_range=True),
     raw("FakeQuantWithMinMaxVars", inputs=X, **RANGE),
+    round_trip("V2", num_bits=4, range_given=True),
+]
+
+SWEEP = [
+    raw("FakeQuantWithMinMaxArgs", inputs=X),
+    raw("FakeQuantWithMinMaxArgs", inputs=X, min=-3.0, max=-0.5, num_bits=5, narrow_range=True),
     raw("FakeQuantWithMinMaxVarsPerChannel", inputs=X, **RANGES, num_bits=4),
     raw("FakeQuantWithMinMaxVarsPerChannel", inputs=floats(2, 4), **RANGES, raises=True),
     raw("FakeQuantWithMinMaxArgsGradient", gradients=floats(*X.shape), inputs=X, min=-1.0, max=2.0),
     raw("FakeQuantWithMinMaxVarsGradient", gradients=floats(*X.shape), inputs=X, **RANGE),
     raw("FakeQuantWithMinMaxVarsPerChannelGradient", gradients=floats(*X.shape), inputs=X, **RANGES),
     round_trip("V2"),
-    round_trip("V2", num_bits=4, range_given=True),
     round_trip("V2", num_bits=4, range_given=True, round_mode="HALF_UP"),
     round_trip("V2", x=np.zeros(3, "float32"), label="zeros"),
     round_trip("V2", 1, 0, range_given=True, raises=True),
@@ -37,3 +41,4 @@ CASES = [
 ]
 
 test_op = table(CASES)
+test_sweep = pytest.mark.slow(table(SWEEP))

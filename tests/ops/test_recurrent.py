@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from .harness import case, fixed, floats, ints, raw, seed, table
@@ -33,7 +34,7 @@ def short_lstm(length):
 
 
 def cudnn(op, mode, layers=1, directions=1, lengths=(), time_major=True):
-    """TensorFlow has no CPU kernel. The reference is Keras's cells, given the weights that cuDNN's are packed from."""
+    """TensorFlow has no CPU kernel. The reference is Keras's cells, with the weights before packing."""
 
     def cell(depth):
         kind = {"lstm": keras.layers.LSTMCell, "gru": keras.layers.GRUCell}.get(mode)
@@ -104,13 +105,8 @@ def decode(logits, lengths, **options):
 
 
 CASES = [
-    raw("LSTMBlockCell", **lstm_operands()),
     raw("LSTMBlockCell", **lstm_operands(), forget_bias=0.0, cell_clip=0.4, use_peephole=True),
-    raw("LSTMBlockCell", **lstm_operands() | {"b": floats(UNITS)}, raises=True),
-    raw("BlockLSTM", seq_len_max=TIME, **lstm_operands(TIME), cell_clip=-1.0),
-    raw("BlockLSTMV2", seq_len_max=np.int64(TIME), **lstm_operands(TIME), use_peephole=True),
     short_lstm(2),
-    short_lstm(0),
     raw(
         "GRUBlockCell",
         x=floats(BATCH, DEPTH),
@@ -121,13 +117,22 @@ CASES = [
         b_c=floats(UNITS),
     ),
     cudnn("CudnnRNN", "lstm"),
+    decode(floats(9, 3, 3), [9, 0, 5], merge_repeated=True),
+]
+
+SWEEP = [
+    raw("LSTMBlockCell", **lstm_operands()),
+    raw("LSTMBlockCell", **lstm_operands() | {"b": floats(UNITS)}, raises=True),
+    raw("BlockLSTM", seq_len_max=TIME, **lstm_operands(TIME), cell_clip=-1.0),
+    raw("BlockLSTMV2", seq_len_max=np.int64(TIME), **lstm_operands(TIME), use_peephole=True),
+    short_lstm(0),
     cudnn("CudnnRNN", "rnn_relu", layers=2, directions=2),
     cudnn("CudnnRNNV2", "rnn_tanh"),
     cudnn("CudnnRNNV3", "gru", directions=2, lengths=(2, 4), time_major=False),
-    decode(floats(9, 3, 3), [9, 0, 5], merge_repeated=True),
     decode(ints(9, 2, 4, low=0, high=2, dtype="float64"), [7, 9], blank_index=0),
     decode(floats(2, 1, 1), [2], label="all-blank"),
     decode(floats(2, 1, 3), [3], raises=True),
 ]
 
 test_op = table(CASES)
+test_sweep = pytest.mark.slow(table(SWEEP))

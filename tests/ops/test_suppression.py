@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from .harness import fixed, floats, ints, raw, seed, table
 
@@ -34,17 +35,21 @@ def combined(classes_with_boxes, per_class, total, count=12, **options):
 
 
 CASES = [
-    suppress(""),
     suppress("V2", limit=100, scores=ints(40, low=0, high=3, dtype="float32"), label="ties"),
+    suppress("V3", iou_threshold=np.float32(1.5), raises=True),
+    suppress("V5", limit=30, soft_nms_sigma=np.float32(0.5)),
+    combined(1, 3, 7),
+]
+
+SWEEP = [
+    suppress(""),
     suppress("V3", count=300, limit=300),
     suppress("V3", count=0),
     suppress("V3", count=3, scores=np.float32([np.nan, 1, -np.inf]), label="nan"),
     suppress("V3", boxes=boxes(40).astype("float16"), scores=floats(40, dtype="float16"), label="half"),
-    suppress("V3", iou_threshold=np.float32(1.5), raises=True),
     suppress("V3", scores=floats(39), raises=True),
     suppress("V4", limit=50, pad_to_max_output_size=True),
     suppress("V4", limit=0),
-    suppress("V5", limit=30, soft_nms_sigma=np.float32(0.5)),
     suppress("V5", limit=30, soft_nms_sigma=np.float32(0), pad_to_max_output_size=True),
     raw(
         "NonMaxSuppressionWithOverlaps",
@@ -54,7 +59,6 @@ CASES = [
         overlap_threshold=0.7,
         score_threshold=-1.0,
     ),
-    combined(1, 3, 7),
     combined(3, fixed(20), fixed(40), clip_boxes=False),
     combined(1, 2, 9, pad_per_class=True),
     combined(1, 2, 4, count=0, label="no-boxes"),
@@ -62,3 +66,4 @@ CASES = [
 ]
 
 test_op = table(CASES)
+test_sweep = pytest.mark.slow(table(SWEEP))

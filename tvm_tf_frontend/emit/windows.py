@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..errors import GraphError, UnsupportedError
 from . import dims, kernel, maths
 from .builder import Builder
 from .dims import Dim
 from .values import Tensor
-from ..errors import GraphError, UnsupportedError
 
 # "SAME", "VALID", or (before, after) for each axis.
 Padding = str | Sequence[Sequence[Dim]]
@@ -99,7 +99,7 @@ def slide(
     )
     # Each gets a symbol of its own: LLVM chokes on nested divisions of long expressions.
     given = zip(sizes, *(map(b.size, each) for each in (taps, strides, dilations)), strict=True)
-    axes = [Slide(*axis, before=0, after=0, count=0) for axis in given]
+    axes = [Slide(size, n, stride, dilation, 0, 0, 0) for size, n, stride, dilation in given]
     if padding == "SAME":
         return [_same(b, axis) for axis in axes]
     widths: Any = [(0, 0)] * len(axes) if padding == "VALID" else padding

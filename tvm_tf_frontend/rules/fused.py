@@ -7,7 +7,7 @@ from typing import Any
 
 from ..emit import Builder, Tensor, maths
 from ..errors import GraphError, UnsupportedError
-from . import activations, convolution, normalization
+from . import activations, convolution, normalization, rearranging, resize
 from .registry import rule
 
 Ints = Sequence[int]
@@ -63,6 +63,35 @@ def fused_conv(
         dilations=dilations,
     )
     return b.cast(_finish(b, y, fused_ops, arguments, data_format, epsilon, leakyrelu_alpha), x.dtype)
+
+
+@rule("FusedPadConv2D")
+def pad_and_conv(
+    b: Builder, x: Tensor, paddings: Tensor, filters: Tensor, *, mode: str, strides: Ints, padding: str
+) -> Tensor:
+    padded = rearranging.mirror_pad(b, x, paddings, mode=mode)
+    return convolution.conv(
+        b, padded, filters, strides=strides, padding=padding, data_format="NHWC", dilations=()
+    )
+
+
+@rule("FusedResizeAndPadConv2D")
+def resize_pad_and_conv(
+    b: Builder,
+    x: Tensor,
+    size: Tensor,
+    paddings: Tensor,
+    filters: Tensor,
+    *,
+    resize_align_corners: bool,
+    mode: str,
+    strides: Ints,
+    padding: str,
+) -> Tensor:
+    resized = resize.bilinear(b, x, size, align_corners=resize_align_corners, half_pixel_centers=False)
+    return pad_and_conv(
+        b, b.cast(resized, x.dtype), paddings, filters, mode=mode, strides=strides, padding=padding
+    )
 
 
 @rule("_FusedMatMul")

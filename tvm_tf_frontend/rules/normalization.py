@@ -58,7 +58,7 @@ def batch_norm(
         running = _running_moments(b, wide, saved, [mean, variance], exponential_avg_factor)
     else:
         saved = running = [mean, variance]
-    y = layout.leave(b, b.cast(normalize(b, wide, scale, offset, *saved, epsilon), x.dtype))
+    y = layout.leave(b, b.cast(normalize(b, wide, scale, offset, saved[0], saved[1], epsilon), x.dtype))
     has_workspace = b.node_op not in ("FusedBatchNorm", "FusedBatchNormV2")
     return [y, *running, *saved, *[b.constant(0, scale.dtype)] * has_workspace]
 
@@ -149,8 +149,11 @@ def global_batch_norm(
 ) -> Tensor:
     b.require_rank(x, 4, what="the input")
     if not scale_after_normalization:
-        ones = dims.is_static(mean.shape)
-        scale = b.constant(np.ones(mean.shape), x.dtype) if ones else b.full(mean.shape, 1, x.dtype)  # type: ignore[arg-type]
+        scale = (
+            b.full(mean.shape, 1, x.dtype)
+            if mean.constant is None
+            else b.constant(np.ones_like(mean.constant))
+        )
     return b.cast(normalize(b, b.widen(x), scale, offset, mean, variance, variance_epsilon), x.dtype)
 
 

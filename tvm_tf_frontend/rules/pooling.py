@@ -1,11 +1,12 @@
 """Max and average pooling, and their gradients."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tvm import relax
 
-from ..emit import Builder, Dim, Tensor, dims, dtypes, kernel, maths, windows
+from ..emit import Builder, Dim, Tensor, dims, dtypes, indexing, kernel, maths, windows
 from ..emit.windows import Layout, Window
 from .registry import rule
 
@@ -51,15 +52,22 @@ def max_pool_v2(
 
 
 def _max_pool(b: Builder, x: Tensor, window: Window) -> Tensor:
+    """TensorFlow starts from the lowest finite value and keeps what is greater: never NaN or -inf."""
     lowest = dtypes.finite_extremes(x.dtype)[0]
-    if _suits_relax(x, window):
-        return b.cast(_relax_pool(b, "max", b.widen(x), window, lowest), x.dtype)
+
+    def greater(so_far: Any, value: Any) -> Any:
+        return maths.where(value > so_far, value, so_far)
 
     def element(n: Any, *at: Any) -> Any:
         start = maths.scalar(lowest, x.dtype)
-        return windows.fold_window(window, at[:-1], start, lambda m, *i: maths.maximum(m, x[(n, *i, at[-1])]))
+        return windows.fold_window(window, at[:-1], start, lambda m, *i: greater(m, x[(n, *i, at[-1])]))
 
-    return b.compute(windows.output_shape(x, window), x.dtype, element)
+    if not _suits_relax(x, window):
+        return b.compute(windows.output_shape(x, window), x.dtype, element)
+    wide = b.widen(x)
+    if x.dtype in dtypes.FLOATS:
+        wide = b.map(partial(greater, lowest), wide, name="drop_nan")
+    return b.cast(_relax_pool(b, "max", wide, window, lowest), x.dtype)
 
 
 @rule("AvgPool", "AvgPool3D")
@@ -185,6 +193,26 @@ def max_pool_grad_v2(
     return max_pool_grad(
         b, x, y, gradient, ksize=sizes, strides=steps, padding=padding, data_format=data_format
     )
+
+
+@rule("MaxPoolGradWithArgmax")
+def max_pool_grad_with_argmax(
+    b: Builder,
+    x: Tensor,
+    gradient: Tensor,
+    places: Tensor,
+    *,
+    ksize: Ints,
+    strides: Ints,
+    padding: str,
+    include_batch_in_index: bool,
+) -> Tensor:
+    window = _window(b, _image(b, x, Layout()).shape, Layout(), ksize, strides, padding)
+    gradient, places = (_pooled(b, each, Layout(), x.shape, window) for each in (gradient, places))
+    image_size = 0 if include_batch_in_index else dims.product(x.shape[1:])
+    flat = b.compute(places.shape, "int64", lambda *i: i[0] * image_size + places[i])
+    b.require_in_range(flat, x.size, "an element of argmax")
+    return b.reshape(indexing.scatter(b, "add", b.full([x.size], 0, x.dtype), flat, gradient), x.shape)
 
 
 @rule("MaxPool3DGrad")

@@ -295,7 +295,7 @@ def _split(b: Builder, x: Tensor, count: int) -> list[Tensor]:
 def _rows(b: Builder, x: Tensor, start: Dim, count: Dim) -> Tensor:
     """A constant stays one, so that a backend can pack it."""
     if x.constant is not None and dims.is_static([start, count]):
-        return b.constant(x.constant[start : start + count])  # type: ignore[misc]
+        return b.constant(x.constant[start : start + count])
     return b.slice_axis(x, 0, start, count)
 
 

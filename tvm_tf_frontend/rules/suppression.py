@@ -115,7 +115,10 @@ def _suppress_one(
     return [*results, b.cast(picked.counts, "int32")]
 
 
-@rule("CombinedNonMaxSuppression", limits="equal scores go by class and then by box; TensorFlow leaves their order open")  # fmt: skip
+@rule(
+    "CombinedNonMaxSuppression",
+    limits="equal scores, whose order TensorFlow leaves open, go by class and box",
+)
 def combined(
     b: Builder,
     boxes: Tensor,
