@@ -1,5 +1,6 @@
 """Reductions and running totals."""
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -122,18 +123,16 @@ def _position_of(b: Builder, kind: str, x: Tensor, axis_operand: Tensor, dtype: 
     axis = b.axis(axis_operand, x.rank)
     length = x.shape[axis]
     b.require(length > 0, f"axis {axis} is empty")
-    if x.dtype in dtypes.FLOATS:
-        # TensorFlow starts from the worst finite value, at position 0, and NaN never beats it.
-        low, high = dtypes.finite_extremes(x.dtype)
-        x = b.map(
-            lambda v: maths.where(v > low, v, low) if kind == "max" else maths.where(v < high, v, high), x
-        )
-    elif x.dtype == "bool":
-        x = b.cast(x, "uint8")
-    best = b.reduce(kind, x, [axis], keep_dims=True)
+    x = b.cast(x, "uint8") if x.dtype == "bool" else x
+    # TensorFlow starts from the worst finite value, at position 0, and NaN never beats it.
+    low, high = dtypes.finite_extremes(x.dtype)
+    worst, beats = (low, operator.gt) if kind == "max" else (high, operator.lt)
+    contenders = b.map(lambda value: maths.where(beats(value, worst), value, worst), x)
+    extremes = b.reduce(kind, contenders, [axis], keep_dims=True)
 
     def position(*i: Any) -> Any:
-        return maths.where(x[i] == best[replaced(i, axis, 0)], i[axis], length)
+        best = extremes[replaced(i, axis, 0)]
+        return maths.where((x[i] == best) | (best == worst), i[axis], length)
 
     positions = b.compute(x.shape, "int32" if dims.proves(length < 2**31) else "int64", position)
     return b.cast(b.reduce("min", positions, [axis]), dtype)
