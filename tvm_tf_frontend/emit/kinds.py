@@ -5,8 +5,8 @@ The results of two branches, or of two trips of a loop, are joined into a `Kind`
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, Protocol
 
 from tvm import relax
@@ -95,7 +95,7 @@ class MaybeKind:
     def join(self, other: "MaybeKind") -> "MaybeKind":
         if self.kinds is None or other.kinds is None:
             return other if self.kinds is None else self
-        return MaybeKind(tuple(map(_either, self.kinds, other.kinds)))
+        return MaybeKind(tuple(map(join, self.kinds, other.kinds)))
 
     def forget(self, hidden: Forget) -> "MaybeKind":
         return MaybeKind(self.kinds and tuple(kind.forget(hidden) for kind in self.kinds))
@@ -109,45 +109,43 @@ class MaybeKind:
 
 @dataclass(frozen=True)
 class EitherKind:
-    """One of several unlike kinds, in an Optional that the branches of a differentiated If share."""
+    """What an Optional holds, by the branch that filled it.
 
-    options: tuple[Any, ...]
+    The branches of a differentiated If share Optionals for values of unlike types, and each branch of
+    the gradient reads what its counterpart wrote.
+    """
 
-    def join(self, other: Any) -> Kind:
-        return _either(self, other)
+    options: tuple[tuple[int, Any], ...]
+
+    def join(self, other: "EitherKind") -> "EitherKind":
+        mine, theirs = dict(self.options), dict(other.options)
+        ways = sorted(mine.keys() | theirs.keys())
+        return EitherKind(tuple((way, _join_alike(mine.get(way), theirs.get(way))) for way in ways))
 
     def forget(self, hidden: Forget) -> "EitherKind":
-        return EitherKind(tuple(option.forget(hidden) for option in self.options))
+        return EitherKind(tuple((way, kind.forget(hidden)) for way, kind in self.options))
 
-    def narrow(self, dtype: str, rank: int | None) -> Kind:
-        """The one option that a reader of this dtype and rank can mean, if there is just one."""
-
-        def fits(option: Any) -> bool:
-            if isinstance(option, TensorKind | OpaqueKind):
-                return option.dtype == dtype and (None in (rank, option.shape) or rank == len(option.shape))
-            return dtype == ("resource" if isinstance(option, HandleKind) else "variant")
-
-        fitting = [*filter(fits, self.options)]
-        return fitting[0] if len(fitting) == 1 else self
+    def seen_from(self, way: int) -> Kind:
+        """One kind for all the options if there is one, and else that of the reader's counterpart."""
+        try:
+            return self._merged()
+        except UnsupportedError:
+            return dict(self.options).get(way, self)
 
     def box(self, b: Any, value: Any) -> relax.Expr:
         return kind_of(value).box(b, value)
 
     def unbox(self, b: Any, var: relax.Var) -> Any:
+        return self._merged().unbox(b, var)
+
+    def _merged(self) -> Kind:
+        return reduce(_join_alike, (kind for _, kind in self.options))
+
+
+def _join_alike(a: Any, b: Any) -> Any:
+    if a and b and getattr(a, "dtype", None) != getattr(b, "dtype", None):
         raise UnsupportedError("an optional holds values of different types on different paths")
-
-
-def _either(a: Any, b: Any) -> Kind:
-    options: list[Any] = []
-    for kind in (option for side in (a, b) for option in getattr(side, "options", [side])):
-        for position, option in enumerate(options):
-            with suppress(UnsupportedError):
-                if getattr(option, "dtype", None) == getattr(kind, "dtype", None):
-                    options[position] = join(option, kind)
-                    break
-        else:
-            options.append(kind)
-    return options[0] if len(options) == 1 else EitherKind(tuple(options))
+    return join(a, b)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from . import dims, dtypes
 from .control import Control
 from .dims import Dim
 from .emitter import ANY
-from .kinds import Partial, TensorKind, field, join, kind_of
+from .kinds import EitherKind, Partial, TensorKind, field, join, kind_of
 from .values import Maybe, Tensor, TensorList
 
 _UNKNOWN_SHAPE = "an element that was never written is needed, and its shape is not known"
@@ -214,8 +214,9 @@ def accumulate(b: Control, values: TensorList, index: Dim, element: Any) -> Tens
     return put(b, values, index, total)
 
 
-def wrap(b: Control, items: Sequence[Any]) -> Maybe:
-    kinds = tuple(map(kind_of, items))
+def wrap(b: Control, items: Sequence[Any], way: int = -1) -> Maybe:
+    """`way` is the index of the branch that this is in, if any."""
+    kinds = tuple(EitherKind(((way, kind_of(item)),)) for item in items)
     return Maybe(
         True, b.bind(relax.Tuple([kind.box(b, item) for kind, item in zip(kinds, items, strict=True)])), kinds
     )
@@ -225,9 +226,10 @@ def nothing(b: Control) -> Maybe:
     return Maybe(False, b.null(), None)
 
 
-def unwrap(b: Control, optional: Maybe) -> list[Any]:
+def unwrap(b: Control, optional: Maybe, way: int = -1) -> list[Any]:
     b.require(optional.present if optional.kinds is not None else False, "the optional has no value")
-    return [_unbox(b, kind, field(b, optional.payload, n)) for n, kind in enumerate(optional.kinds or ())]
+    kinds = (kind.seen_from(way) for kind in optional.kinds or ())
+    return [_unbox(b, kind, field(b, optional.payload, n)) for n, kind in enumerate(kinds)]
 
 
 def _combine_optional(b: Control, optional: Maybe, items: Callable[[], list[Any]]) -> Maybe:

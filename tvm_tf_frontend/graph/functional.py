@@ -50,7 +50,16 @@ def from_tf2(node: Node) -> Node:
     """A TF2 control-flow node under its canonical op, with its subgraphs' names in its scope."""
     node = respelt(node)
     graphs = subgraphs_of(map_subgraphs(node, lambda graph: _qualify(graph, node.name)))
+    if node.op != "While":
+        graphs = tuple(_mark_optionals(graph, way) for way, graph in enumerate(graphs))
     return structured(node.name, node.op, node.inputs, graphs, node.controls)
+
+
+def _mark_optionals(branch: Graph, way: int) -> Graph:
+    """Give the nodes that fill and read Optionals their branch's index as `_way`, to pair them up by."""
+    optionals = (n for n in branch.nodes.values() if n.op in ("OptionalFromValue", "OptionalGetValue"))
+    marked = by_name(replace(node, attrs={**node.attrs, "_way": way}) for node in optionals)
+    return replace(branch, nodes={**branch.nodes, **marked})
 
 
 def respelt(node: Node) -> Node:

@@ -8,7 +8,9 @@ only these three ops with subgraphs, whatever their spelling in the source:
 - `While(*carried, *invariants)`: attributes `cond` and `body` take all the inputs. The body returns
   only the carried values, and so does the node. Resource handles are always invariants.
 
-Subgraphs are closed: they read nothing but their inputs, which are `_Arg` nodes.
+Subgraphs are closed: they read nothing but their inputs, which are `_Arg` nodes. Each has as `_source`
+the name of the outside tensor that it stands for. No two loops have the same name, `effects` lists every
+node that has one, and nesting is within `limits.MAX_NESTING`.
 """
 
 from collections.abc import Iterator, Mapping

@@ -1,10 +1,9 @@
 """TF2's TensorLists and Optionals."""
 
-from dataclasses import replace
 from typing import Any
 
 from ..emit import Builder, Dim, Tensor, dims, lists
-from ..emit.kinds import EitherKind, Partial
+from ..emit.kinds import Partial
 from ..emit.values import Maybe, TensorList
 from ..errors import GraphError
 from ..graph.ir import DType, Shape
@@ -155,8 +154,8 @@ def concat(
 
 
 @rule("OptionalFromValue", any_value=True)
-def optional_from_value(b: Builder, components: list[Any]) -> Maybe:
-    return lists.wrap(b, components)
+def optional_from_value(b: Builder, components: list[Any], *, _way: int = -1) -> Maybe:
+    return lists.wrap(b, components, _way)
 
 
 @rule("OptionalNone")
@@ -171,14 +170,14 @@ def optional_has_value(b: Builder, optional: Maybe) -> Tensor:
 
 @rule("OptionalGetValue", any_value=True)
 def optional_get_value(
-    b: Builder, optional: Maybe, *, output_types: tuple[DType, ...], output_shapes: tuple[Shape, ...]
+    b: Builder,
+    optional: Maybe,
+    *,
+    output_types: tuple[DType, ...],
+    output_shapes: tuple[Shape, ...],
+    _way: int = -1,
 ) -> list[Any]:
-    ranks = (None if shape.dims is None else len(shape.dims) for shape in output_shapes)
-    kinds = tuple(
-        kind.narrow(dtype, rank) if isinstance(kind, EitherKind) else kind
-        for kind, dtype, rank in zip(optional.kinds or (), output_types, ranks, strict=False)
-    )
-    return lists.unwrap(b, replace(optional, kinds=kinds or None))
+    return lists.unwrap(b, optional, _way)
 
 
 def _of(values: TensorList, dtype: str) -> TensorList:

@@ -21,7 +21,7 @@ MAX_BYTES = 2**31 - 1  # What a protocol buffer can hold.
 
 # Ours, or ties to nodes that may be gone.
 _NEVER_WRITTEN = frozenset(
-    {"_value", "_keys", "_values", "_source", "_on_host", "_former_op", "_maybe_scalar", "_class"}
+    {"_value", "_keys", "_values", "_source", "_way", "_on_host", "_former_op", "_maybe_scalar", "_class"}
 )
 
 
