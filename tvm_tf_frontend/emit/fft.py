@@ -29,7 +29,7 @@ def forward(b: Builder, x: Tensor, axis: int = -1) -> Tensor:
     *batch, length = moved.shape
     rows = b.reshape(moved, [dims.product(batch), length])
     radices = _radices(length)
-    result = _by_matrices(b, rows, radices) if radices else _by_convolution(b, b.cast(rows, dtype))
+    result = _by_matrices(b, rows, radices) if radices else _at_any_length(b, b.cast(rows, dtype))
     return b.move_axis(b.reshape(result, moved.shape), -1, axis)
 
 
@@ -106,6 +106,12 @@ def _real_dft_matrix(size: int) -> np.ndarray:
     roots = _roots(size, size, size)
     matrix = np.block([[roots.real, -roots.imag], [roots.imag, roots.real]])
     return np.where(abs(matrix) < 1e-12, 0, matrix)
+
+
+def _at_any_length(b: Builder, z: Tensor) -> Tensor:
+    stages, power = _next_power_of_two(b, z.shape[1])
+    is_power = dims.equal(power, z.shape[1])
+    return b.branch(is_power, lambda: [_by_butterflies(b, z, stages)], lambda: [_by_convolution(b, z)])[0]
 
 
 def _by_convolution(b: Builder, z: Tensor) -> Tensor:
