@@ -1,5 +1,6 @@
-"""The pipeline: lift each run of bindings to a graph, rewrite, fuse, generate kernels, and hand over to TVM."""
+"""Lift each run of bindings to a graph, rewrite, fuse, generate kernels, and hand over to TVM."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax import transform
 
-from . import calls, fuse, ops, rewrite, storage
+from . import calls, fuse, ops, rewrite, storage, trips
 from .cpu.backend import Backend
 from .cuda.backend import Backend as GpuBackend
 from .cuda.toolkit import Object
@@ -16,12 +17,14 @@ from .graph import Opaque
 from .lift import Library, Lifter
 from .options import Options
 
+# Kernel name -> {"nodes": the names of the bindings that it computes, "flops": those of one call, or None}.
+Kernels = dict[str, dict[str, Any]]
+
 
 @dataclass(frozen=True)
 class Compiled:
     executable: relax.VMExecutable
-    # Kernel name -> {"nodes": the names of the bindings that it computes, "flops": those of one call, or None}.
-    kernels: dict[str, dict[str, Any]]
+    kernels: Kernels
     # A GPU's kernels. The executable runs only once it is linked with them.
     gpu_code: Object | None = None
     # The large constants. The executable asks for them by calling `get_params`.
@@ -43,55 +46,56 @@ def compile_module(mod: tvm.IRModule, target: tvm.target.Target, options: Option
     return Compiled(relax.VMExecutable(linked), kernels, gpu.compile() if gpu else None, tuple(weights))
 
 
-def generate_kernels(
-    mod: tvm.IRModule, backend: Backend | GpuBackend
-) -> tuple[tvm.IRModule, dict[str, dict[str, Any]]]:
+def generate_kernels(mod: tvm.IRModule, backend: Backend | GpuBackend) -> tuple[tvm.IRModule, Kernels]:
     """The module with calls of the backend's functions in place of all that they can do."""
-    dispatch = (
-        [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan()] if _needs_dispatch(mod) else []
+    if _needs_dispatch(mod):
+        mod = relax.backend.DispatchSortScan()(relax.backend.DispatchSampling()(mod))
+    legalise = transform.LegalizeOps(skip_ops=list(ops.LIFTS))
+    mod = tvm.transform.Sequential([legalise, transform.ToNonDataflow(), transform.RemovePurityChecking()])(
+        mod
     )
-    prepare = [*dispatch, transform.LegalizeOps(skip_ops=list(ops.LIFTS)), transform.ToNonDataflow()]
-    mod = tvm.transform.Sequential([*prepare, transform.RemovePurityChecking()])(mod)
     library = Library(mod)
-    kernels: dict[str, dict[str, Any]] = {}
+    kernels: Kernels = {}
 
-    def record(name: str, nodes: tuple[str, ...], flops: Any) -> None:
-        entry = kernels.setdefault(name, {"nodes": {}, "flops": flops if isinstance(flops, int) else None})
-        entry["nodes"].update(dict.fromkeys(nodes))
+    def record(name: str | None, nodes: Sequence[str], flops: Any = None) -> None:
+        if name:
+            entry = kernels.setdefault(
+                name, {"nodes": {}, "flops": flops if isinstance(flops, int) else None}
+            )
+            entry["nodes"].update(dict.fromkeys(nodes))
 
-    def compile_sequence(sequence: relax.SeqExpr, outer: Lifter | None) -> relax.SeqExpr:
-        nodes = backend.lower(rewrite.simplify(Lifter(library, compile_sequence, outer).lift(sequence)))
+    def compile_sequence(sequence: relax.SeqExpr, outer: Lifter | None, trip: Any = 0) -> relax.SeqExpr:
+        nodes = rewrite.simplify(Lifter(library, compile_sequence, outer).lift(sequence))
+        if isinstance(backend, Backend):
+            fused = backend.group(fuse.fuse(backend.lower(nodes, trip)))
+        else:
+            fused = fuse.fuse(backend.lower(nodes))
         steps: list[calls.Launch | Opaque] = []
-        fused = fuse.fuse(nodes)
-        for step in backend.group(fused) if isinstance(backend, Backend) else fused:
+        for step in fused:
             if isinstance(step, Opaque):
                 steps.append(step)
                 if callee := _kernel_called(step.binding):
-                    record(callee, (step.binding.var.name,), None)
+                    record(callee, [step.binding.var.name])
             elif 0 in step.domain:
                 steps.append(calls.Launch(None, (), step.output, ()))
-            elif isinstance(backend, GpuBackend):
+            else:
                 for number, launch in enumerate(backend.launches(step)):
                     steps.append(launch)
-                    record(launch.name, step.names, None if number else step.anchor and step.anchor.flops())
-            else:
-                steps.append(launch := backend.launch(step))
-                record(launch.name, step.names, step.anchor and step.anchor.flops())
+                    record(
+                        launch.name, step.names, step.anchor.flops() if step.anchor and not number else None
+                    )
         return calls.write(steps, sequence.body, sequence.ty)
 
     functions = dict(mod.functions_items())
     for name, f in functions.items():
         if isinstance(f, relax.Function):
-            functions[name] = relax.Function(
-                f.params, compile_sequence(f.body, None), f.ret_ty, f.is_pure, f.attrs
-            )
+            body = compile_sequence(f.body, None, trips.counter(f))
+            functions[name] = relax.Function(f.params, body, f.ret_ty, f.is_pure, f.attrs)
     mod = tvm.IRModule(_without_unused(functions), mod.attrs, mod.global_infos)
     return mod, {name: {**entry, "nodes": list(entry["nodes"])} for name, entry in kernels.items()}
 
 
-def _lower_for_vm(
-    mod: tvm.IRModule, gpu: GpuBackend | None, kernels: dict[str, dict[str, Any]]
-) -> tvm.IRModule:
+def _lower_for_vm(mod: tvm.IRModule, gpu: GpuBackend | None, kernels: Kernels) -> tvm.IRModule:
     passes = [
         transform.LegalizeOps(skip_ops=["relax.reshape"]),
         transform.CallTIRRewrite(),
@@ -104,6 +108,7 @@ def _lower_for_vm(
         tvm.transform.module_pass(lambda mod, _: storage.round_allocations(mod), 0, "RoundAllocations"),
         transform.ComputePrimValue(),
         transform.VMShapeLower(),
+        tvm.transform.module_pass(lambda mod, _: trips.drop_type_checks(mod), 0, "DropTypeChecks"),
         transform.AttachGlobalSymbol(),
     ]
     return tvm.transform.Sequential(passes)(mod)

@@ -119,7 +119,7 @@ def _publish(module: tvm.IRModule) -> tvm.IRModule:
         names = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(1)))
         name = next(name for name in names if name not in taken)
         taken.add(name)
-        module[var] = function.without_attr(FUNCTION_NAME).with_attr("global_symbol", name)
+        module[var] = function.with_attr("global_symbol", name)
     return relax.transform.NormalizeGlobalVar()(module) if functions else module
 
 

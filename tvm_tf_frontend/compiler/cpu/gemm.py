@@ -1,5 +1,6 @@
 """Matrix products, and convolutions as products whose left operand is read in place."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -22,8 +23,8 @@ PANEL = ix.symbol("panel", is_size=True)
 class Gemm(Scheduled):
     """The sum over `depth` of `inputs[0][left] * inputs[1][right + column within the panel]`.
 
-    The addresses depend on the result's positions but the last, and on `loops.positions(depth, "depth")`, linearly
-    on the last of those. The `line` axes before the last are the rows that tiles are cut from.
+    The addresses depend on the result's positions but the last, and on `loops.positions(depth, "depth")`,
+    linearly on the last of those. The `line` axes before the last are the rows that tiles are cut from.
     """
 
     depth: Shape
@@ -35,6 +36,8 @@ class Gemm(Scheduled):
     is_packed: bool
     # For a convolution of images.
     rows_read: Reach | None = None
+    # In a loop, the number of the trip.
+    trip: Index = 0
 
     def flops(self) -> Index:
         return 2 * self.size * ix.product(self.depth)
@@ -71,21 +74,26 @@ class GemmSchedule(Schedule):
         terms = ix.estimate(ix.product(gemm.depth), 256)
         weight_bytes = terms * ix.estimate(self.columns) * item
         self._plan_passes(cache // 8 // (tile.columns * item) if self.tiles != 1 else None)
+        self.block: int | None
         if weight_bytes <= machine.level1_bytes and self.passes == 1:
             self.block = 1 if self.panels != 1 else None
+        elif weight_bytes <= cache // 4:
+            self.block = 4  # few, so that the result is written nearly in order
         else:
             fitting = cache // 4 // (min(terms, ix.estimate(gemm.depth[-1], 256)) * item * tile.rows)
             self.block = _even_part(self.tiles, max(fitting, 24 if weight_bytes > cache // 2 else 4))
         self.prefetches = gemm.is_packed and weight_bytes > cache // 16 and self.tiles != 1
-        self.by_panels = (
-            not by_rows and weight_bytes > ix.estimate(gemm.inputs[0].size, 1) * item and self.panels != 1
-        )
+        self.prefetches_result = terms < 512 and ix.estimate(gemm.size) * item > cache // 4
+        left_bytes = ix.estimate(gemm.inputs[0].size, 1) * item
+        is_wide = weight_bytes > (left_bytes if isinstance(self.tiles, int) else max(left_bytes, cache // 4))
+        self.by_panels = is_wide and self.panels != 1 and not by_rows
+        self.turns_back = gemm.trip != 0 and self.by_panels and self.tiles == 1 and weight_bytes > cache // 2
         self.tasks = self.tiles * self.panels if self.by_panels else self.tiles
         vector_steps = ix.product(gemm.depth) * self.panels * tile.vectors // tile.spread
         self.cycles = (vector_steps + 8 * self.panels) * (ix.product(gemm.shape[:-1]) + 4) // 2
 
     def _plan_passes(self, most: int | None) -> None:
-        """A pass takes `together` runs, or one of the `chunks` of a run, so that it has at most `most` terms."""
+        """A pass of about `most` terms takes `together` runs, or one of the `chunks` of a run."""
         runs, run = ix.product(self.gemm.depth[:-1]), self.gemm.depth[-1]
         self.chunk: Index = run
         self.chunks: Index = 1
@@ -131,6 +139,12 @@ class GemmSchedule(Schedule):
     def _blocks(self, first: Index, last: Index) -> Iterator[tuple[Index, Index, Index]]:
         """(panel, first tile, last tile) for the tasks, a block at a time."""
         code, count = self.code, self.tiles
+        if self.turns_back:
+            # Every other trip starts where the last one ended, with the weights that are still cached.
+            with code.loop(last - first) as step:
+                panel = first + step + self.gemm.trip % 2 * (last - first - 1 - 2 * step)
+                yield code.settle(panel, self.panels), 0, 1
+            return
         low, high = (0, count) if self.by_panels else (first, last)
         with code.loop(ix.ceil_div(high - low, self.block) if self.block else 1) as block:
             begin = low + block * (self.block or 0)
@@ -162,7 +176,7 @@ class GemmSchedule(Schedule):
         for _ in code.when(scalar.below(0, number)):
             for address, register in self._cells(sums):
                 register.set(code.load(self.partial, saved + address, tile.lanes))
-        if ix.estimate(self.gemm.size) * scalar.item_size(self.gemm.dtype) > self.machine.level2_bytes // 4:
+        if self.prefetches_result:
             for _ in code.when(is_last):
                 for place in places:
                     for column in range(0, tile.columns, 64 // scalar.item_size(self.gemm.dtype)):
@@ -264,11 +278,11 @@ class GemmSchedule(Schedule):
                 for at, lanes in code.vectors(count, [tile.lanes]):
                     self.epilogue.store(code, [spilled(r, at, lanes)])
             return
-        most = max(1, (IN_STEP + 2) // ix.ceil_div(count, tile.lanes))
+        most = max(1, (IN_STEP + 2) // math.ceil(count / tile.lanes))
         together = max(n for n in range(1, most + 1) if height % n == 0)
         with code.loop(height // together) as step:
-            rows = [step * together + r for r in range(together)]
-            self.epilogue.store(code, [spilled(r, *piece) for r in rows for piece in self._pieces(count)])
+            rows = [step * together + k for k in range(together)]
+            self.epilogue.store(code, [spilled(row, *piece) for row in rows for piece in self._pieces(count)])
 
     def _pieces(self, count: int) -> list[tuple[int, Lanes]]:
         width = self.gemm.tile.lanes
