@@ -23,7 +23,7 @@ def runs_here(target):
 
 
 def module(function, arrays, unknown=()):
-    """`function(emit, *parameters)` as a module. `unknown` has, for each array, a dim's name or None by axis."""
+    """`function(emit, *parameters)` as a module. `unknown` names, for each array, the axes left open."""
     symbols = {}
     parameters = []
     for array, names in itertools.zip_longest(arrays, unknown, fillvalue=()):

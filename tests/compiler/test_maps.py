@@ -141,7 +141,7 @@ def test_polynomials_are_accurate_everywhere(name, target):
     actual = run(function, [x], target=target)
     with np.errstate(all="ignore"):
         expected = FUNCTIONS[name](x.astype("float64")).astype("float32")
-    np.testing.assert_allclose(actual, expected, rtol=6e-7, atol=1e-38)
+    np.testing.assert_allclose(actual, expected, rtol=6e-7, atol=np.finfo("float32").smallest_normal)
     zeros = expected == 0
     np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
 

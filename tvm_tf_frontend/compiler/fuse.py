@@ -192,12 +192,11 @@ def _instantiate(node: Map, use: _Use, uses: dict[Node, dict[_Use, None]]) -> Ex
     )
     done = scalar.substitutions([body], mapping)
     nest = use.nest if _is_free(node.body) else _evaluated_in(use)
+    views = use.views + graph.is_view(node)
     for load, inner, guards in _reads(body):
         branches = tuple((done.get(c, c), side) for c, side in guards if done.get(c, c).op != "const")
-        inside = _Use(
-            root, done.get(load, load), nest + tuple(done[axis] for axis in inner), use.guards + branches
-        )
-        uses[load.data][inside] = None
+        around = nest + tuple(done[axis] for axis in inner)
+        uses[load.data][_Use(root, done.get(load, load), around, use.guards + branches, views)] = None
     return scalar.as_value(done.get(body, body))
 
 

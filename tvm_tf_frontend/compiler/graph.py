@@ -28,7 +28,7 @@ class Node:
     def size(self) -> Index:
         return ix.product(self.shape)
 
-    def parameters(self) -> Hashable:
+    def parameters(self) -> tuple[Any, ...]:
         """All that two nodes with the same inputs need to share to be equal."""
         return type(self), *(getattr(self, f.name) for f in fields(self) if f.name not in ("inputs", "names"))
 

@@ -72,7 +72,7 @@ def _permute_dims(call: Any, shape: Shape, dtype: str, x: Node) -> Node:
 
 
 def _strided_slice(call: Any, shape: Shape, dtype: str, x: Node) -> Node | None:
-    lists = [arg.fields if isinstance(arg, relax.Tuple) else [None] for arg in call.args[1:]]
+    lists: list[Any] = [arg.fields if isinstance(arg, relax.Tuple) else [None] for arg in call.args[1:]]
     if not all(isinstance(item, tirx.IntImm) for items in lists for item in items):
         return None
     starts, steps = [0] * len(shape), [1] * len(shape)

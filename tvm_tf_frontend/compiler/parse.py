@@ -13,6 +13,8 @@ from . import expr as ix
 from .expr import Expr, Index, Shape
 
 DESCRIPTION = "ttf.kernel"
+# Branches may nest, and the generators recurse into them.
+_MOST_BRANCHES = 32
 
 BINARY = {
     tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul", tirx.Div: "div", tirx.Mod: "mod",
@@ -92,9 +94,10 @@ def parse_map(function: tirx.PrimFunc, arguments: Sequence[Shape | Index], shape
     if found is None or len(function.params) != len(arguments) + 1:
         return None
     try:
-        return _Parser(function, arguments, shape).body(found[1].block)
-    except _NotAMap:
+        body = _Parser(function, arguments, shape).body(found[1].block)
+    except (_NotAMap, RecursionError):
         return None
+    return body if sum(value.op == "guard" for value in scalar.walk(body)) <= _MOST_BRANCHES else None
 
 
 class _Parser:
@@ -159,7 +162,8 @@ class _Parser:
         if isinstance(source, tirx.Cast):
             return scalar.cast(self.value(source.value), dtype)
         if isinstance(source, tirx.Select):
-            return scalar.select(*map(self.value, (source.condition, source.true_value, source.false_value)))
+            condition, a, b = map(self.value, (source.condition, source.true_value, source.false_value))
+            return scalar.select(condition, a, b)
         if isinstance(source, tvm.ir.Call) and isinstance(source.op, tvm.ir.Op):
             return self._call(source.op.name.split(".")[-1], list(source.args), dtype)
         raise _NotAMap

@@ -34,7 +34,8 @@ def resolve_target(target: str | Mapping[str, Any] | Target, arch: str | None = 
     except (ValueError, TypeError, RuntimeError) as error:
         raise UsageError(
             f"{target!r} is not a target ({str(error).splitlines()[0]}). Use 'llvm' for this CPU, 'cuda', "
-            f"one of {', '.join(map(repr, _NAMED_CPUS))}, or a dict such as {{'kind': 'llvm', 'mcpu': 'znver3'}}."
+            f"one of {', '.join(map(repr, _NAMED_CPUS))}, "
+            "or a dict such as {'kind': 'llvm', 'mcpu': 'znver3'}."
         ) from error
 
 

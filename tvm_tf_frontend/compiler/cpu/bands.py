@@ -1,12 +1,13 @@
-"""Chains of kernels over images, run a band of rows at a time so that what passes between them stays in cache.
+"""Chains of kernels over images, run a band of rows at a time to keep what passes between them in cache.
 
-Each intermediate image is a window of rows in scratch memory. The rows that the next band needs again are moved
-to the top of the window, so nothing is computed twice except where one thread's rows meet another's.
+Each intermediate image is a window of rows in scratch memory. The rows that the next band needs again are
+moved to the top of the window, so nothing is computed twice except where one thread's rows meet another's.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from .. import expr as ix
 from .. import graph, loops, scalar
@@ -28,7 +29,7 @@ class Chain(Scheduled):
 
     stages: tuple[Kernel, ...]
 
-    def parameters(self) -> Hashable:
+    def parameters(self) -> tuple[Any, ...]:
         links = [
             _slot(stage, before.output) for before, stage in zip(self.stages, self.stages[1:], strict=False)
         ]
@@ -42,7 +43,7 @@ class Chain(Scheduled):
 
 
 def group(steps: Sequence[Kernel | Opaque], machine: Machine) -> list[Kernel | Opaque]:
-    """Join kernels whose only link is an image too large for the cache. A chain runs where its last stage did."""
+    """Join kernels linked by an image too large for the cache. A chain runs where its last stage did."""
     readers = Counter(graph.storage(node) for step in steps for node in step.inputs)
     writers = Counter(step.output for step in steps if isinstance(step, Kernel))
     open_ends: dict[Node, list[Kernel]] = {}

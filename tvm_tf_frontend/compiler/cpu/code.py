@@ -33,8 +33,8 @@ class Memory:
 class Register:
     """A variable that LLVM keeps in a register.
 
-    TIR's own Bind will not do: the code generator analyses each one, in time that can be exponential in a chain
-    of them, and fails on a vector of bools.
+    TIR's own Bind will not do: the code generator analyses each one, in time that can be exponential in a
+    chain of them, and fails on a vector of bools.
     """
 
     writer: Writer

@@ -1,14 +1,16 @@
 """Depthwise convolution of images, with the lanes along the channels."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .. import expr as ix
 from .. import loops, scalar
-from ..expr import Index
+from ..expr import Index, Shape
 from ..fuse import Kernel
 from . import tir
-from .code import Lanes
+from .code import Lanes, Memory, Register
 from .evaluate import Code
 from .machine import Machine
 from .schedule import Epilogue, Operands, Reach, Results, Schedule, Scheduled
@@ -34,8 +36,17 @@ class Depthwise(Scheduled):
         return Reach(self.strides[0], -self.margins[0], span - self.margins[0])
 
 
+class _Strip(NamedTuple):
+    """Neighbouring pixels of a row of the result, which share each input that is loaded."""
+
+    first: Index
+    pixels: int
+    # Whether all that they read is known to be inside the image.
+    is_inner: bool
+
+
 class DepthwiseSchedule(Schedule):
-    """A task is one row of the result. It is done in strips, whose pixels share each input that is loaded."""
+    """A task is one row of the result."""
 
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         super().__init__(kernel, machine)
@@ -43,84 +54,66 @@ class DepthwiseSchedule(Schedule):
         self.conv = conv = kernel.anchor
         self.tasks = conv.shape[0] * conv.shape[1]
         self.cycles = conv.flops() // (2 * machine.lanes(conv.dtype))
-        self.taps: int = conv.inputs[1].shape[1]  # type: ignore[assignment]
+        self.taps = ix.estimate(conv.inputs[1].shape[1])
         self.strip = max(4, min(8, machine.registers - 2 - self.taps))
 
     def run(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
         conv, epilogue = self.conv, Epilogue(self.kernel, operands)
-        with code.span(conv.shape[:2], first, last) as (image, y):
+        self.code, self.operands = code, operands
+        with code.span(conv.shape[:2], first, last) as (n, y):
             top = y * conv.strides[0] - conv.margins[0]
             height, taps = conv.inputs[0].shape[1], conv.inputs[1].shape[0]
             low = code.settle(ix.greatest(ix.ceil_div(-top, conv.dilations[0]), 0))
             high = code.settle(ix.least(ix.ceil_div(height - top, conv.dilations[0]), taps))
-            for x, count, is_inner in self._strips(code):
+            for strip in self._strips():
                 for channel, lanes in code.vectors(conv.shape[3], [self.machine.lanes(conv.dtype)]):
                     zero = tir.constant(0, conv.dtype, lanes.count)
-                    sums = [code.register(conv.dtype, lanes.count, zero) for _ in range(count)]
+                    sums = [code.register(conv.dtype, lanes.count, zero) for _ in range(strip.pixels)]
                     with code.between(low, high, taps) as tap:
-                        row = (image, top + tap * conv.dilations[0])
-                        self._row(code, operands, sums, row, tap, x, channel, lanes, is_inner)
-                    places = [(image, y, x + k, channel) for k in range(count)]
-                    epilogue.store(
-                        code, [Results(s.get(), p, lanes) for s, p in zip(sums, places, strict=True)]
-                    )
+                        self._add_row(sums, strip, (n, top + tap * conv.dilations[0], tap, channel), lanes)
+                    results = [
+                        Results(s.get(), (n, y, strip.first + k, channel), lanes) for k, s in enumerate(sums)
+                    ]
+                    epilogue.store(code, results)
 
-    def _strips(self, code: Code) -> Iterator[tuple[Index, int, bool]]:
-        """(first pixel, pixels, whether all that they read is known to be inside the image)."""
-        conv = self.conv
+    def _strips(self) -> Iterator[_Strip]:
+        code, conv = self.code, self.conv
         width, reach = conv.shape[2], (self.taps - 1) * conv.dilations[1]
         # The pixels in [begin, end) read no padding.
         begin = ix.least(ix.ceil_div(conv.margins[1], conv.strides[1]), width)
         end = ix.least((conv.inputs[0].shape[2] + conv.margins[1] - reach - 1) // conv.strides[1] + 1, width)
         if isinstance(width, int) and isinstance(begin, int) and isinstance(end, int):
             size = ix.ceil_div(width, ix.ceil_div(width, self.strip))
-            inner = [x for x in range(0, width, size) if begin <= x and x + size <= end]
-            for x in range(0, width, size):
-                if x not in inner:
-                    yield x, min(size, width - x), False
-                elif x == inner[0]:
-                    with code.loop(len(inner)) as step:
-                        yield x + step * size, size, True
+            inner = {x for x in range(0, width, size) if begin <= x and x + size <= end}
+            for x in sorted(set(range(0, width, size)) - inner | set(sorted(inner)[:1])):
+                with code.loop(len(inner) if x in inner else 1) as step:
+                    yield _Strip(x + step * size, min(size, width - x), x in inner)
             return
         count = code.settle(ix.greatest(end - begin, 0) // self.strip)
         with code.loop(count) as step:
-            yield begin + step * self.strip, self.strip, True
+            yield _Strip(begin + step * self.strip, self.strip, True)
         with code.loop(width - count * self.strip) as other:
-            is_before = scalar.below(other, begin)
-            yield (
-                code.settle(scalar.as_index(scalar.select(is_before, other, other + count * self.strip))),
-                1,
-                False,
-            )
+            x = scalar.select(scalar.below(other, begin), other, other + count * self.strip)
+            yield _Strip(code.settle(scalar.as_index(x)), 1, False)
 
-    def _row(
-        self,
-        code: Code,
-        operands: Operands,
-        sums: list,
-        row: tuple[Index, Index],
-        tap: Index,
-        x: Index,
-        channel: Index,
-        lanes: Lanes,
-        is_inner: bool,
-    ) -> None:
-        conv, (image, weights) = self.conv, operands.inputs[:2]
-        dtype, count = conv.dtype, lanes.count
-        places = (loops.flatten((tap, k, channel), conv.inputs[1].shape) for k in range(self.taps))
-        factors = [code.hold(code.load(weights, place, count, lanes.mask), dtype, count) for place in places]
-        readers: dict[int, list] = {}
-        for pixel, total in enumerate(sums):
-            for k, factor in enumerate(factors):
-                readers.setdefault(pixel * conv.strides[1] + k * conv.dilations[1], []).append(
-                    (factor, total)
-                )
+    def _add_row(self, sums: list[Register], strip: _Strip, place: Shape, lanes: Lanes) -> None:
+        """One row of the filter times one of the image."""
+        code, conv, (image, weights) = self.code, self.conv, self.operands.inputs[:2]
+        n, row, tap, channel = place
+
+        def load(memory: Memory, indices: Shape, shape: Shape) -> tir.Value:
+            value = code.load(memory, loops.flatten(indices, shape), lanes.count, lanes.mask)
+            return code.hold(value, conv.dtype, lanes.count)
+
+        readers = defaultdict(list)
+        for k in range(self.taps):
+            factor = load(weights, (tap, k, channel), conv.inputs[1].shape)
+            for pixel, total in enumerate(sums):
+                readers[pixel * conv.strides[1] + k * conv.dilations[1]].append((factor, total))
         for offset in sorted(readers):
-            column = x * conv.strides[1] - conv.margins[1] + offset
-            for _ in code.when(
-                scalar.TRUE if is_inner else scalar.inside([column], [conv.inputs[0].shape[2]])
-            ):
-                address = loops.flatten((*row, column, channel), conv.inputs[0].shape)
-                value = code.hold(code.load(image, address, count, lanes.mask), dtype, count)
+            column = strip.first * conv.strides[1] - conv.margins[1] + offset
+            inside = scalar.TRUE if strip.is_inner else scalar.inside([column], conv.inputs[0].shape[2:3])
+            for _ in code.when(inside):
+                value = load(image, (n, row, column, channel), conv.inputs[0].shape)
                 for factor, total in readers[offset]:
-                    total.set(tir.multiply_add(value, factor, total.get(), dtype, count))
+                    total.set(tir.multiply_add(value, factor, total.get(), conv.dtype, lanes.count))

@@ -18,7 +18,7 @@ from . import maths, tir
 from .code import Lanes, Memory, Register, Statements
 from .tir import Value
 
-# A float sum starts afresh after this many terms, or more in a huge one, so that its rounding error stays small.
+# A float sum starts afresh after this many terms, or more in a huge one, to keep its rounding error small.
 _RUN = 512
 # Independent vectors that hide the latency of one chain of additions.
 CHAINS = 4
@@ -61,7 +61,7 @@ class Code(Statements):
                     )
 
     def in_step(self, body: Expr, instances: Sequence[tuple[Mapping[Index, Index], Lanes]]) -> None:
-        """Compute several instances of `body`, as `scalar.substitutions` gives them, an operation at a time."""
+        """Compute several instances of `body`, from `scalar.substitutions`, an operation at a time."""
         if len(instances) < 2:
             return
         for x in scalar.walk(body, into=self._eager_operands):
@@ -177,7 +177,7 @@ class Code(Statements):
             return self.load(memory, first, count, lanes.mask)
         if step in (2, 3, 4) and lanes.mask is None and count <= self.machine.lanes(memory.dtype):
             wide = self.lanes(count * (2 if step == 2 else 4), (count - 1) * step + 1)
-            picks = range(0, count * step, step)  # type: ignore[arg-type]
+            picks = range(0, count * step, step)
             return tir.shuffle([self.load(memory, first, wide.count, wide.mask)], picks)
         if not is_flag(step):
             return self._gather(memory, address, lanes)

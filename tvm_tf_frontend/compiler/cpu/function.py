@@ -1,4 +1,4 @@
-"""A schedule as TIR functions: one that runs a stretch of tasks, and the entry that shares them among threads."""
+"""A schedule as two TIR functions: one runs a stretch of tasks, and the entry shares them among threads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,10 +41,12 @@ class _Arguments(dict[Expr, tir.Value]):
     def __contains__(self, key: object) -> bool:
         return super().__contains__(key) or (isinstance(key, Expr) and key.op in ("size", "symbol"))
 
-    def __missing__(self, key: Expr) -> tirx.Var:
+    def parameter(self, key: Expr) -> tirx.Var:
         if key not in self.symbols:
             self.symbols[key] = tirx.Var(f"n{len(self.symbols)}", "int64")
         return self.symbols[key]
+
+    __missing__ = parameter
 
 
 def generate(name: str, schedule: Schedule, dtypes: Sequence[str], *, has_offset: bool) -> Function:
@@ -66,9 +68,9 @@ def generate(name: str, schedule: Schedule, dtypes: Sequence[str], *, has_offset
     schedule.run(
         code, Operands(memories[:-1], output), *((0, schedule.tasks) if is_serial else (first, last))
     )
-    for symbol in scalar.walk(schedule.tasks, schedule.cycles, schedule.size):
-        if symbol.op in ("size", "symbol"):
-            arguments[symbol]
+    for needed_by_entry in scalar.walk(schedule.tasks, schedule.cycles, schedule.size):
+        if needed_by_entry.op in ("size", "symbol"):
+            arguments.parameter(needed_by_entry)
 
     body = code.finish()
     # Scratch memory is freed when its scope ends, so the return comes outside it.

@@ -1,6 +1,8 @@
 """Lowering the functions that are not generated here: the converter's kernels with loops, and TVM's own."""
 
+import operator
 from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import tvm
@@ -10,6 +12,8 @@ from tvm import tirx
 from ...tir.writer import Writer, int64
 from .. import parse
 from .function import WORTH_THREADS
+
+_UNKNOWN_TRIPS = 8
 
 
 def lower(functions: dict[tvm.ir.GlobalVar, tirx.PrimFunc], target: tvm.target.Target) -> tvm.IRModule:
@@ -34,11 +38,13 @@ def _open_up(function: tirx.PrimFunc) -> tirx.PrimFunc:
     nest, realize = parse.domain(function)  # type: ignore[misc]
     axes, extents = [axis.var for axis in realize.block.iter_vars], [loop.extent for loop in nest]
     body, writer = realize.block.body, Writer()
-    for axis, extent in reversed(list(zip(axes, extents, strict=True))[_shared_axes(extents) :]):
+    shared = _shared_axes(extents)
+    for axis, extent in reversed(list(zip(axes, extents, strict=True))[shared:]):
         body = tirx.For(axis, int64(0), extent, tirx.ForKind.SERIAL, body)
-    cycles = reduce(lambda a, b: a * b, extents, _cycles(realize.block.body, list(function.params)))
-    axes, extents = axes[: _shared_axes(extents)], extents[: _shared_axes(extents)]
-    tasks = reduce(lambda a, b: a * b, extents, int64(1))
+    sizes = {size for p in function.params for size in (p.shape if tirx.buffer.is_buffer_var(p) else [p])}
+    cycles = reduce(operator.mul, extents, _cycles(realize.block.body, sizes))
+    axes, extents = axes[:shared], extents[:shared]
+    tasks = reduce(operator.mul, extents, int64(1))
 
     def run(kind: tirx.ForKind) -> None:
         with writer.loop(tasks, kind) as task:
@@ -60,38 +66,24 @@ def _open_up(function: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _shared_axes(extents: list[Any]) -> int:
-    """The leading axes that threads share: all but the last, or fewer if those are surely many."""
-    count = 1
-    for k, extent in enumerate(extents[:-1]):
-        count *= extent.value if isinstance(extent, tirx.IntImm) else 1
-        if count >= 32:
-            return k + 1
-    return (
-        len(extents)
-        if len(extents) < 2 or (count == 1 and all(isinstance(e, tirx.IntImm) for e in extents[:-1]))
-        else len(extents) - 1
-    )
+    """How many leading axes threads share: all but the last, or fewer if those are surely many."""
+    known = [extent.value if isinstance(extent, tirx.IntImm) else None for extent in extents[:-1]]
+    if all(size == 1 for size in known):
+        return len(extents)
+    counts = accumulate((size or 1 for size in known), operator.mul)
+    return next((k + 1 for k, count in enumerate(counts) if count >= 32), len(known))
 
 
-def _cycles(body: tirx.Stmt, parameters: list[Any]) -> Any:
-    """A guess at what one iteration costs."""
-    statements = body.seq if isinstance(body, tirx.SeqStmt) else [body]
-    total = int64(0)
-    for statement in statements:
-        if isinstance(statement, tirx.For):
-            loads: list[Any] = []
-            tvm_ffi.structural_walk(statement.extent, ((tvm.ir.Var,), loads.append))
-            known = {dim for p in parameters for dim in (p.shape if tirx.buffer.is_buffer_var(p) else [p])}
-            trips = (
-                statement.extent
-                if all(var in known and not tirx.buffer.is_buffer_var(var) for var in loads)
-                else 8
-            )
-            total = total + trips * _cycles(statement.body, parameters)
-        elif isinstance(statement, tirx.While):
-            total = total + 8 * _cycles(statement.body, parameters)
-        elif isinstance(statement, tirx.IfThenElse):
-            total = total + _cycles(statement.then_case, parameters)
-        else:
-            total = total + 2
-    return total
+def _cycles(body: tirx.Stmt, sizes: set[Any]) -> Any:
+    """A guess at what one iteration costs, in terms of the function's `sizes`."""
+    if isinstance(body, tirx.SeqStmt):
+        return reduce(operator.add, (_cycles(statement, sizes) for statement in body.seq))
+    if isinstance(body, tirx.IfThenElse):
+        return _cycles(body.then_case, sizes)
+    if isinstance(body, tirx.While):
+        return _cycles(body.body, sizes) * _UNKNOWN_TRIPS
+    if not isinstance(body, tirx.For):
+        return int64(2)
+    mentioned: set[Any] = set()
+    tvm_ffi.structural_walk(body.extent, (tvm.ir.Var, mentioned.add))
+    return _cycles(body.body, sizes) * (body.extent if mentioned <= sizes else _UNKNOWN_TRIPS)

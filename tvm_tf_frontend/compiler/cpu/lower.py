@@ -18,6 +18,8 @@ from .machine import Machine
 from .schedule import Reach
 from .tiles import Tile
 
+_MOST_VIEWS = 8
+
 
 def lower(nodes: Graph, machine: Machine, options: Options) -> Graph:
     def rule(node: Node, readers: Any) -> Node | None:
@@ -131,7 +133,9 @@ def _window_sum(conv: Conv, image: Node) -> Node:
 def _look_through(node: Node, indices: Sequence[Index], linear: Sequence[Expr]) -> tuple[Node, Index]:
     """The tensor behind a chain of views, as far as the address in it stays linear along some axes."""
     found = node, loops.flatten(indices, node.shape)
-    while isinstance(node, Reshape) or graph.is_view(node):
+    for _ in range(_MOST_VIEWS):
+        if not isinstance(node, Reshape) and not graph.is_view(node):
+            break
         if isinstance(node, Map):
             load = graph.element_of(node, indices)
             if load.op != "load":

@@ -98,7 +98,7 @@ class Epilogue:
         self.is_short = scalar.cost(self.body) <= 8
 
     def store(self, code: Code, results: Sequence[Results]) -> None:
-        """A long epilogue advances through several vectors in step, as each of its operations waits for the last."""
+        """A long epilogue takes several vectors in step, since each operation waits for the last."""
         count = 1 if self.is_short else ix.ceil_div(len(results), ix.ceil_div(len(results), IN_STEP))
         for first in range(0, len(results), count):
             group = [(self._instance(code, each), each.lanes) for each in results[first : first + count]]

@@ -22,8 +22,8 @@ Accumulators = list[list[Register]]
 class Tile:
     """At most `rows` rows of `vectors` vectors.
 
-    Where there are too few columns to fill the lanes, `spread` neighbouring lanes belong to one column. They take
-    consecutive terms of its sum, and are added together at the end.
+    Where there are too few columns to fill the lanes, `spread` neighbouring lanes belong to one column.
+    They take consecutive terms of its sum, and are added together at the end.
     """
 
     rows: int
@@ -90,7 +90,7 @@ def _most_rows(product: Product) -> int:
 def row_tiles(
     code: Code, rows: Index, most: int, first: Index, last: Index
 ) -> Iterator[tuple[Index, Index, int]]:
-    """(number, first row, height) of the tiles in [first, last), of the `ceil(rows / most)` that cover `rows`.
+    """(number, first row, height) of the tiles in [first, last), of the fewest that cover `rows`.
 
     A known number of rows is shared out evenly. Otherwise the last tile is done in pieces.
     """

@@ -18,7 +18,8 @@ BINARY = {
     "add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div, "mod": tirx.Mod,
     "min": tirx.Min, "max": tirx.Max, "least": tirx.Min, "greatest": tirx.Max,
     "eq": tirx.EQ, "ne": tirx.NE, "lt": tirx.LT, "le": tirx.LE,
-    "and": tirx.BitwiseAnd, "or": tirx.BitwiseOr, "xor": tirx.BitwiseXor, "shl": tirx.LShift, "shr": tirx.RShift,
+    "and": tirx.BitwiseAnd, "or": tirx.BitwiseOr, "xor": tirx.BitwiseXor,
+    "shl": tirx.LShift, "shr": tirx.RShift,
 }  # fmt: skip
 LOGICAL = {"and": tirx.And, "or": tirx.Or, "xor": tirx.NE}
 

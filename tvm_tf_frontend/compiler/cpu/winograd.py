@@ -23,7 +23,7 @@ from .tiles import Stream, Tile
 # Where the polynomials are sampled. These have about a third of the rounding error of the usual 1 and 2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # What one core gets from memory in a cycle.
-_BYTES_A_CYCLE = 4.5
+_BYTES_A_CYCLE = 3.6
 
 
 @dataclass(eq=False, repr=False)
@@ -55,7 +55,8 @@ def lower(conv: Conv, machine: Machine) -> Winograd | None:
     if patch == 1 or min(channels, columns) < 16:
         return None
     places, patches = (patch + 2) ** 2, _patches(conv.shape, patch)
-    block = max(12, min(48, machine.level2_bytes // 2 // (places * (channels + 32) * 4)))
+    # Weights that stay in the cache leave little room. Others are read again for each block.
+    block = 18 if places * channels * columns * 4 <= machine.level2_bytes * 0.6 else 42
     if isinstance(patches, int):
         block = math.ceil(patches / max(1, round(patches / block)))
     tile = tiles.choose(tiles.Product("float32", block, columns, 1, channels, _row_length(channels)), machine)
@@ -88,7 +89,7 @@ def _cycles(conv: Conv, patch: int, machine: Machine) -> float:
     """Patch 1 is the plain convolution. A small image does not pay for reading larger weights."""
     channels, columns = (ix.estimate(size) for size in conv.inputs[1].shape[2:])
     places, lanes = (patch + 2) ** 2, machine.lanes("float32")
-    count = ix.estimate(conv.shape[0], 1) * math.prod(
+    count = ix.estimate(conv.shape[0], 2) * math.prod(
         math.ceil(ix.estimate(n) / patch) for n in conv.shape[1:3]
     )
     products = count * places * channels * math.ceil(columns / lanes) / 1.8
