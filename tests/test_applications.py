@@ -30,7 +30,7 @@ def make_informative(model, images, rng):
     """As initialised, most of these models let the signal die out, and any answer near zero would pass."""
     for weight in model.weights:
         if weight.name in ("gamma", "beta", "bias") or "layer_scale" in weight.path:
-            centre = 0 if weight.name in ("beta", "bias") else 0.7
+            centre = 0 if weight.name in ("beta", "bias") else 1
             weight.assign(rng.normal(centre, 0.1, weight.shape).astype("float32"))
     norms = [layer for layer in model.layers if isinstance(layer, keras.layers.BatchNormalization)]
     for norm in norms:
@@ -39,7 +39,7 @@ def make_informative(model, images, rng):
     for norm in norms:
         # A channel that barely varies over so few images would magnify rounding errors.
         variance = norm.moving_variance.numpy()
-        norm.moving_variance.assign(variance + variance.mean() / 2)
+        norm.moving_variance.assign(variance + variance.mean() / 8)
 
 
 @pytest.mark.slow

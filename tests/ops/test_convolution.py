@@ -210,7 +210,15 @@ SWEEP = [
         padding="SAME",
     ),
     case("XlaConvV2", xla_conv("n0c 0io 0cn", [1], [[2, -1]], [2], [1]), floats(2, 5, 3), floats(3, 3, 4)),
-    depthwise(floats(1, 7, 6, 2), weights(3, 3, 2, 1), dilations=S2),
+    case(
+        "DepthwiseConv2dNative",
+        lambda x, w: tf.raw_ops.DepthwiseConv2dNative(
+            input=x, filter=w, strides=S1, padding="SAME", dilations=S2
+        ),
+        *(floats(1, 7, 6, 2), fixed(floats(3, 3, 2, 2))),
+        reference=lambda x, w: tf.nn.depthwise_conv2d(x, w, S1, "SAME", dilations=[2, 2]),
+        label="dilated",
+    ),
     case(
         "Conv",
         lambda x, w: tf.raw_ops.Conv(input=x, filter=w, strides=S2, padding="SAME", groups=2),

@@ -31,20 +31,15 @@ def batch_norm_gradient(op, shape, **attributes):
 
 
 def global_batch_norm(scaled):
-    """TensorFlow no longer runs this op in a new graph."""
-    op = "BatchNormWithGlobalNormalization"
-
-    def build(*operands):
-        value = tf.compat.v1.AttrValue
-        attrs = {"variance_epsilon": value(f=0.01), "scale_after_normalization": value(b=scaled)}
-        attrs["T"] = value(type=tf.float32.as_datatype_enum)
-        return operands[0].graph.create_op(op, list(operands), attrs=attrs).outputs
-
-    def reference(*operands):
-        return tf.nn.batch_norm_with_global_normalization(*operands, 0.01, scaled)
+    def build(t, m, v, beta, gamma):
+        # The op was withdrawn in version 9, and a graph is as old as the oldest that it has imported.
+        tf.import_graph_def(tf.compat.v1.GraphDef(versions={"producer": 8}))
+        return tf.raw_ops.BatchNormWithGlobalNormalization(
+            t=t, m=m, v=v, beta=beta, gamma=gamma, variance_epsilon=0.01, scale_after_normalization=scaled
+        )
 
     operands = floats(2, 2, 2, 3), floats(3), floats(3, low=0.1), floats(3), floats(3)
-    return case(op, build, *operands, reference=reference)
+    return case("BatchNormWithGlobalNormalization", build, *operands)
 
 
 def lrn_gradient(x, gradient):
@@ -60,7 +55,6 @@ CASES = [
     batch_norm("FusedBatchNormV3", floats(2, 3, 2, 4), is_training=False, constant=True, data_format="NCHW"),
     batch_norm("FusedBatchNormV3", floats(2, 4, 2, 3), outputs=5, exponential_avg_factor=0.25, epsilon=0.1),
     batch_norm_gradient("FusedBatchNormGrad", (2, 4, 2, 3), is_training=True),
-    global_batch_norm(True),
     raw("LRN", input=floats(1, 2, 3, 7), depth_radius=2, bias=2.0, alpha=0.1, beta=0.75),
 ]
 
@@ -79,7 +73,6 @@ SWEEP = [
     batch_norm("FusedBatchNormV3", floats(1, 2, 2, 4), is_training=False, raises=True),
     batch_norm_gradient("FusedBatchNormGradV2", (2, 4, 2, 3), is_training=False),
     batch_norm_gradient("FusedBatchNormGradV3", (2, 3, 2, 4), is_training=True, data_format="NCHW"),
-    global_batch_norm(False),
     raw("LRN", input=floats(1, 2, 3, 7)),
     raw("LRN", input=floats(1, 2, 1, 30), depth_radius=9, beta=1.0),
     case("LRNGrad", lrn_gradient, floats(1, 2, 3, 7), floats(1, 2, 3, 7)),
@@ -87,3 +80,4 @@ SWEEP = [
 
 test_op = table(CASES)
 test_sweep = pytest.mark.slow(table(SWEEP))
+test_old_graph = table([global_batch_norm(True), global_batch_norm(False)])

@@ -73,7 +73,6 @@ SWEEP = [
     *(pool(op, floats(1, 4, 5, 2, dtype="float16"), label="half") for op in ("MaxPool", "AvgPool")),
     *(pool(op, floats(1, 4, 5, 2, dtype="float64"), label="float64") for op in ("MaxPool", "AvgPool")),
     *(pool("MaxPool", ints(1, 4, 5, 2, dtype=dtype), label=dtype) for dtype in ("int8", "uint8", "int64")),
-    pool("MaxPool3D", SPECIAL[None], [1, 1, 1, 2, 1], [1, 1, 1, 2, 1], label="special"),
     pool("MaxPoolV2", floats(1, 7, 6, 2)),
     pool("MaxPoolV2", floats(1, 7, 6, 2), fixed(K3), fixed(K32), "VALID"),
     pool("MaxPoolV2", floats(1, 7, 6, 2), fixed(K3), fixed([1, 0, 1, 1]), raises=True),

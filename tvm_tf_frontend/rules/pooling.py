@@ -13,7 +13,11 @@ from .registry import rule
 Ints = Sequence[int]
 
 
-@rule("MaxPool", "MaxPool3D")
+@rule("MaxPool")
+@rule(
+    "MaxPool3D",
+    limits="a window with NaN, or under plain tvm.compile one of only -inf, may give another value",
+)
 def max_pool(
     b: Builder,
     x: Tensor,
@@ -52,8 +56,9 @@ def max_pool_v2(
 
 
 def _max_pool(b: Builder, x: Tensor, window: Window) -> Tensor:
-    """TensorFlow starts from the lowest finite value and keeps what is greater: never NaN or -inf."""
-    lowest = dtypes.finite_extremes(x.dtype)[0]
+    """In 2-D, TensorFlow starts from the lowest finite value and keeps what is greater: never NaN or -inf."""
+    planar = len(window) == 2
+    lowest = (dtypes.finite_extremes if planar else dtypes.extremes)(x.dtype)[0]
 
     def greater(so_far: Any, value: Any) -> Any:
         return maths.where(value > so_far, value, so_far)
@@ -65,7 +70,7 @@ def _max_pool(b: Builder, x: Tensor, window: Window) -> Tensor:
     if not _suits_relax(x, window):
         return b.compute(windows.output_shape(x, window), x.dtype, element)
     wide = b.widen(x)
-    if x.dtype in dtypes.FLOATS:
+    if planar and x.dtype in dtypes.FLOATS:
         wide = b.map(partial(greater, lowest), wide, name="drop_nan")
     return b.cast(_relax_pool(b, "max", wide, window, lowest), x.dtype)
 
