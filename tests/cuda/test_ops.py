@@ -52,6 +52,9 @@ CASES = {
         num_segments=4,
     ),
     "scatter-max": scatter("TensorScatterMax", 9, 70, 1, "float16"),
+    "gather-complex": raw(
+        "GatherV2", params=floats(5, 4, dtype="complex64"), indices=ints(3, low=0, high=5), axis=0
+    ),
     "where": raw("Where", condition=floats(30, 20) > 0),
     "argmax": raw("ArgMax", input=floats(4, 50), dimension=1),
     "floor-mod": raw("FloorMod", x=EDGES[:, None], y=EDGES[1:]),

@@ -118,7 +118,7 @@ def test_a_library_loads_on_a_bare_runtime_with_nvidias_own_cudart(nvcc, tmp_pat
         f"ctypes.CDLL({str(nvcc.runtime)!r})\n"
         f"library = Library.read({str(tmp_path / 'model.so')!r})\n"
         "assert library.executable.implements_function('vm_load_executable')\n"
-        "assert all(library.executable.implements_function(name, True) for name in library.manifest.kernels)\n"
+        "assert all(library.executable.get_function(name, True) for name in library.manifest.kernels)\n"
         "assert 'tvm' not in sys.modules\n"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -84,6 +84,7 @@ def _build_kernels(source):
         "-w",
         f"-I{toolkit.HEADERS}",
     ]
+    flags.append("-march=native")  # or each fma and each conversion of a half is a call
     text = f"#include <device.h>\n{kernels}{entries}"
     return _build(f"kernels{next(_serials)}.so", *flags, "-xc++", "-", source=text)
 

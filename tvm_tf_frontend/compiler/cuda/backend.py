@@ -127,7 +127,7 @@ def _with_register(call: Any) -> Any:
 
 def _allocation(dtype: str, shape: Sequence[Any], function: tirx.PrimFunc, call: Any) -> Any:
     """A temporary whose shape is in terms of the function's variables, for one call of it."""
-    values = {}
+    values: dict[Any, Any] = {}
     for parameter, argument in zip(function.params, call.args, strict=True):
         is_tensor = tirx.buffer.is_buffer_var(parameter)
         values.update(

@@ -51,7 +51,7 @@ class Translator:
     def size(self, shape: Sequence[Any]) -> str:
         if all(isinstance(size, tirx.IntImm) for size in shape):
             return str(math.prod(map(int, shape)))
-        return "(" + " * ".join(f"int64_t({self(size)})" for size in shape) + ")"
+        return "(" + " * ".join(map(self._int64, shape)) + ")"
 
     def _declare_tensor(self, buffer: Any, written: bool) -> None:
         name = self._names[buffer] = self.routine.tensor(str(buffer.dtype), written=written)
@@ -126,8 +126,11 @@ class Translator:
         name = self._names[buffer] = self._code.name("local")
         self._code.line(f"{type_of(str(buffer.dtype))} {name}[{max(int(size), 1)}];")
 
+    def _int64(self, value: Any) -> str:
+        return syntax.cast(self(value), _dtype(value), "int64")
+
     def _element(self, buffer: Any, indices: Sequence[Any]) -> str:
-        address = f"int64_t({self(indices[0])})" if indices else "0"
+        address = self._int64(indices[0]) if indices else "0"
         for index, size in zip(list(indices)[1:], list(buffer.shape)[1:], strict=True):
             address = f"({address}) * {self(size)} + {self(index)}"
         return f"{self(buffer)}[{address}]"

@@ -101,7 +101,7 @@ def cast(value: str, source: str, dtype: str) -> str:
     if is_float(source) and "int" in dtype:
         wide = "int64" if dtype in ("int64", "uint32") else "int32"
         return cast(f"truncate<{type_of(wide)}>({value})", wide, dtype)
-    return f"{type_of(dtype)}({value})"
+    return f"static_cast<{type_of(dtype)}>({value})"  # `(T(x[i]))` could be read as a type
 
 
 def reinterpret(value: str, source: str, dtype: str) -> str:
