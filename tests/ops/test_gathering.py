@@ -16,24 +16,13 @@ def edited_shape(x):
 CASES = [
     raw("Gather", params=floats(4, 3), indices=i64([[3, 0], [0, 1]])),
     raw("GatherV2", params=floats(2, 4, 3, dtype="complex64"), indices=i32(2), axis=-1),
-    raw("GatherV2", params=bools(3, 3), indices=np.int16([2, 0]), axis=i32(1)),
-    raw("GatherV2", params=floats(2, 3, 4), indices=ints(2, 5, low=0, high=4), axis=2, batch_dims=-1),
-    raw("GatherV2", params=floats(0, 3), indices=ints(0), axis=0, label="empty"),
     raw("GatherV2", params=floats(3), indices=i32([3]), axis=0, raises=True),
     raw("GatherV2", params=floats(3), indices=i32([-1]), axis=0, raises=True),
     raw("GatherNd", params=floats(3, 4, 2), indices=fixed([[2, 3], [0, 1]])),
-    raw("GatherNd", params=bools(3, 4), indices=i32([2, 3])),
-    raw("GatherNd", params=floats(3), indices=i64([[[2]], [[0]]])),
-    raw("GatherNd", params=floats(3), indices=fixed(ints(2, 0)), label="whole"),
-    raw("GatherNd", params=ints(2, 2), indices=fixed([[1], [2]]), bad_indices_policy="IGNORE"),
     raw("GatherNd", params=floats(3, 4), indices=fixed([[0, 4]]), raises=True),
     raw("ScatterNd", indices=i32([[1], [3], [1]]), updates=floats(3, 2), shape=fixed([4, 2])),
-    raw("ScatterNd", indices=fixed([[1, 0], [1, 0]]), updates=np.array([True, True]), shape=i32([2, 2])),
-    raw("ScatterNd", indices=i32([[4], [1]]), updates=floats(2), shape=[2], bad_indices_policy="IGNORE"),
-    raw("ScatterNd", indices=i32([[0, 2]]), updates=floats(1), shape=[2, 2], raises=True),
     raw("ScatterNdNonAliasingAdd", input=floats(3), indices=i32([[1], [1]]), updates=floats(2)),
     raw("TensorScatterUpdate", tensor=floats(3, 2), indices=i32([[2], [0], [2]]), updates=floats(3, 2)),
-    raw("TensorScatterUpdate", tensor=floats(3, 2), indices=ints(0, 2), updates=floats(0), label="empty"),
     case("TensorScatterUpdate", edited_shape, floats(2, 3)),
     raw(
         "TensorScatterAdd",
@@ -42,16 +31,9 @@ CASES = [
         updates=floats(2, 130),
         label="wide",
     ),
-    raw(
-        "TensorScatterAdd",
-        tensor=floats(2, dtype="complex64"),
-        indices=[[1]],
-        updates=floats(1, dtype="complex64"),
-    ),
     raw("TensorScatterSub", tensor=ints(3, dtype="uint8"), indices=i32([[1]]), updates=np.uint8([200])),
     raw("TensorScatterMax", tensor=f32([0, nan, 1]), indices=i32([[0], [1], [2]]), updates=f32([nan, 1, 2])),
     raw("TensorScatterMin", tensor=ints(2, 2), indices=i32([[0, 1], [0, 1]]), updates=i32([-20, -30])),
-    raw("TensorScatterAdd", tensor=floats(3, 2), indices=i32([[1]]), updates=floats(1, 3), raises=True),
     *(
         case(
             op,
@@ -63,13 +45,35 @@ CASES = [
         for op in ("InplaceUpdate", "InplaceAdd", "InplaceSub")
     ),
     raw("InvertPermutation", x=i64([2, 0, 3, 1])),
-    raw("InvertPermutation", x=i32([0, 0]), raises=True),
     raw("UnravelIndex", indices=i32([22, 41, 0]), dims=i32([7, 2, 3])),
+]
+
+MORE = [
+    raw("GatherV2", params=bools(3, 3), indices=np.int16([2, 0]), axis=i32(1)),
+    raw("GatherV2", params=floats(2, 3, 4), indices=ints(2, 5, low=0, high=4), axis=2, batch_dims=-1),
+    raw("GatherV2", params=floats(0, 3), indices=ints(0), axis=0, label="empty"),
+    raw("GatherNd", params=bools(3, 4), indices=i32([2, 3])),
+    raw("GatherNd", params=floats(3), indices=i64([[[2]], [[0]]])),
+    raw("GatherNd", params=floats(3), indices=fixed(ints(2, 0)), label="whole"),
+    raw("GatherNd", params=ints(2, 2), indices=fixed([[1], [2]]), bad_indices_policy="IGNORE"),
+    raw("ScatterNd", indices=fixed([[1, 0], [1, 0]]), updates=np.array([True, True]), shape=i32([2, 2])),
+    raw("ScatterNd", indices=i32([[4], [1]]), updates=floats(2), shape=[2], bad_indices_policy="IGNORE"),
+    raw("ScatterNd", indices=i32([[0, 2]]), updates=floats(1), shape=[2, 2], raises=True),
+    raw("TensorScatterUpdate", tensor=floats(3, 2), indices=ints(0, 2), updates=floats(0), label="empty"),
+    raw(
+        "TensorScatterAdd",
+        tensor=floats(2, dtype="complex64"),
+        indices=[[1]],
+        updates=floats(1, dtype="complex64"),
+    ),
+    raw("TensorScatterAdd", tensor=floats(3, 2), indices=i32([[1]]), updates=floats(1, 3), raises=True),
+    raw("InvertPermutation", x=i32([0, 0]), raises=True),
     raw("UnravelIndex", indices=i64(5), dims=[2, 3]),
     raw("UnravelIndex", indices=i32([6]), dims=[2, 3], raises=True),
 ]
 
 test_op = table(CASES)
+test_more = pytest.mark.slow(table(MORE))
 
 
 def random_gather(rng):

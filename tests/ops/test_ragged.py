@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from .harness import floats, ints, raw, seed, table
@@ -26,24 +27,28 @@ def to_tensor(shape, values, default, **partitions):
 
 CASES = [
     raw("RaggedRange", starts=i32([0, 5, 9]), limits=i32([3, 1, 2]), deltas=i32([2, 1, -3])),
-    raw("RaggedRange", starts=f32(0), limits=f32([1, 0.25]), deltas=f32(0.1), Tsplits=tf.int32),
-    raw("RaggedRange", starts=i64(1), limits=4, deltas=1),
-    raw("RaggedRange", starts=0, limits=3, deltas=i32([1, 0]), raises=True),
     gather([OUTER, INNER], floats(6, 2), i32([2, 0, 1, 0])),
-    gather([INNER.astype("int32")], ints(6), i64([[1, 1], [0, 2]])),
-    gather([INNER], ints(6), i32([3]), raises=True),
-    gather([INNER], ints(5), i32([2]), raises=True),
     raw("RaggedTensorToSparse", rt_nested_splits=[OUTER, INNER], rt_dense_values=floats(6, 2)),
-    raw("RaggedTensorToSparse", rt_nested_splits=[i64([0])], rt_dense_values=ints(0), label="empty"),
     to_tensor(-1, floats(6, 2), floats(2), row_splits=[OUTER, INNER]),
-    to_tensor(i64([5, 2]), ints(6), ints(), row_splits=[INNER]),
-    to_tensor(
-        [2, -1, 4], ints(3), -1, first_dim_size=[i64(4)], value_rowids=[i64([0, 0, 3]), i64([0, 1, 1])]
-    ),
     raw(
         "RaggedFillEmptyRows", value_rowids=i64([0, 2, 2]), values=floats(3), nrows=i64(4), default_value=1.0
     ),
     raw("RaggedFillEmptyRowsGrad", reverse_index_map=i64([0, 2]), grad_values=floats(4)),
 ]
 
+MORE = [
+    raw("RaggedRange", starts=f32(0), limits=f32([1, 0.25]), deltas=f32(0.1), Tsplits=tf.int32),
+    raw("RaggedRange", starts=i64(1), limits=4, deltas=1),
+    raw("RaggedRange", starts=0, limits=3, deltas=i32([1, 0]), raises=True),
+    gather([INNER.astype("int32")], ints(6), i64([[1, 1], [0, 2]])),
+    gather([INNER], ints(6), i32([3]), raises=True),
+    gather([INNER], ints(5), i32([2]), raises=True),
+    raw("RaggedTensorToSparse", rt_nested_splits=[i64([0])], rt_dense_values=ints(0), label="empty"),
+    to_tensor(i64([5, 2]), ints(6), ints(), row_splits=[INNER]),
+    to_tensor(
+        [2, -1, 4], ints(3), -1, first_dim_size=[i64(4)], value_rowids=[i64([0, 0, 3]), i64([0, 1, 1])]
+    ),
+]
+
 test_op = table(CASES)
+test_more = pytest.mark.slow(table(MORE))

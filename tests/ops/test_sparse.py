@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from .harness import fixed, floats, ints, raw, seed, table
 
@@ -25,34 +26,7 @@ CASES = [
         sparse_values=floats(4),
         default_value=f32(7),
     ),
-    raw(
-        "SparseToDense",
-        sparse_indices=i32([3, 1]),
-        output_shape=i32([5]),
-        sparse_values=True,
-        default_value=False,
-        validate_indices=False,
-    ),
-    raw("SparseToDense", sparse_indices=i32(2), output_shape=[3], sparse_values=ints(), default_value=0),
-    raw(
-        "SparseToDense",
-        sparse_indices=SHUFFLED,
-        output_shape=SHAPE,
-        sparse_values=1,
-        default_value=0,
-        raises=True,
-    ),
-    raw(
-        "SparseToDense",
-        sparse_indices=ORDERED,
-        output_shape=[5, 3],
-        sparse_values=1,
-        default_value=0,
-        raises=True,
-    ),
     raw("SparseReshape", input_indices=SHUFFLED, input_shape=SHAPE.value, new_shape=i64([2, -1, 2])),
-    raw("SparseReshape", input_indices=NONE, input_shape=[0, 4], new_shape=[-1], label="empty"),
-    raw("SparseReshape", input_indices=ORDERED, input_shape=SHAPE, new_shape=i64([3, -1]), raises=True),
     raw(
         "SparseFillEmptyRows",
         indices=SHUFFLED,
@@ -60,28 +34,9 @@ CASES = [
         dense_shape=SHAPE.value,
         default_value=f32(7),
     ),
-    raw(
-        "SparseFillEmptyRows",
-        indices=NONE,
-        values=ints(0),
-        dense_shape=[2, 3],
-        default_value=1,
-        label="empty",
-    ),
-    raw(
-        "SparseFillEmptyRows",
-        indices=ORDERED,
-        values=ints(4),
-        dense_shape=[3, 4],
-        default_value=1,
-        raises=True,
-    ),
     raw("SparseFillEmptyRowsGrad", reverse_index_map=i64([3, 0]), grad_values=floats(5)),
     raw("SparseTensorDenseAdd", a_indices=SHUFFLED, a_values=floats(4), a_shape=SHAPE.value, b=floats(5, 4)),
     matmul(floats(4, 3)),
-    matmul(floats(3, 5, dtype="complex64"), adjoint_a=True, adjoint_b=True),
-    matmul(floats(4, 3), NONE, label="empty"),
-    matmul(floats(4, 3), i64([[5, 0]]), raises=True),
     raw("SparseReorder", input_indices=SHUFFLED, input_values=floats(4), input_shape=SHAPE.value),
     raw(
         "SparseSlice",
@@ -109,4 +64,54 @@ CASES = [
     ),
 ]
 
+MORE = [
+    raw(
+        "SparseToDense",
+        sparse_indices=i32([3, 1]),
+        output_shape=i32([5]),
+        sparse_values=True,
+        default_value=False,
+        validate_indices=False,
+    ),
+    raw("SparseToDense", sparse_indices=i32(2), output_shape=[3], sparse_values=ints(), default_value=0),
+    raw(
+        "SparseToDense",
+        sparse_indices=SHUFFLED,
+        output_shape=SHAPE,
+        sparse_values=1,
+        default_value=0,
+        raises=True,
+    ),
+    raw(
+        "SparseToDense",
+        sparse_indices=ORDERED,
+        output_shape=[5, 3],
+        sparse_values=1,
+        default_value=0,
+        raises=True,
+    ),
+    raw("SparseReshape", input_indices=NONE, input_shape=[0, 4], new_shape=[-1], label="empty"),
+    raw("SparseReshape", input_indices=ORDERED, input_shape=SHAPE, new_shape=i64([3, -1]), raises=True),
+    raw(
+        "SparseFillEmptyRows",
+        indices=NONE,
+        values=ints(0),
+        dense_shape=[2, 3],
+        default_value=1,
+        label="empty",
+    ),
+    raw(
+        "SparseFillEmptyRows",
+        indices=ORDERED,
+        values=ints(4),
+        dense_shape=[3, 4],
+        default_value=1,
+        raises=True,
+    ),
+    matmul(floats(3, 5, dtype="complex64"), adjoint_a=True, adjoint_b=True),
+    matmul(floats(4, 3), NONE, label="empty"),
+    matmul(floats(4, 3), i64([[5, 0]]), raises=True),
+]
+
 test_op = table(CASES)
+test_more = pytest.mark.slow(table(MORE))
