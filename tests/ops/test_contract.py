@@ -12,8 +12,8 @@ from tvm_tf_frontend.convert.dispatch import HINTS
 from tvm_tf_frontend.rules import RULES
 from tvm_tf_frontend.tf import ops
 
-# What the loaders attach to a variable or a table.
-LOADED = {"_value", "_keys", "_values"}
+# What the loaders attach to a variable or a table, and the graph passes to an Optional.
+ATTACHED = {"_value", "_keys", "_values", "_way"}
 
 
 def ops_with_cases():
@@ -32,7 +32,7 @@ def test_rule_matches_its_op_def(op):
     rule, definition = RULES[op], ops.op_def(op)
     attributes = {attr.name: attr for attr in definition.attr}
     siblings = [ops.op_def(name) for name, other in RULES.items() if other.convert is rule.convert]
-    assert set(rule.keywords) <= {attr.name for sibling in siblings for attr in sibling.attr} | LOADED
+    assert set(rule.keywords) <= {attr.name for sibling in siblings for attr in sibling.attr} | ATTACHED
 
     declared = dict.fromkeys(set(rule.keywords) & set(attributes))
     inspect.signature(rule.convert).bind("builder", *definition.input_arg, **declared)

@@ -46,6 +46,7 @@ def fused_conv(
     padding: str,
     data_format: str,
     dilations: Ints,
+    num_args: int,
     fused_ops: Sequence[str],
     epsilon: float,
     leakyrelu_alpha: float,
