@@ -42,6 +42,7 @@ def fused_conv(
     arguments: list[Tensor],
     host_arguments: Sequence[Tensor] = (),
     *,
+    num_args: int,
     strides: Ints,
     padding: str,
     data_format: str,
@@ -52,6 +53,7 @@ def fused_conv(
     leakyrelu_alpha: float,
     explicit_paddings: Ints = (),
 ) -> Tensor:
+    b.require(num_args == len(arguments), "num_args must be the number of args")
     if host_arguments:
         raise UnsupportedError("the quantised form, with host_args, is not supported")
     convolve = convolution.conv if b.node_op == "_FusedConv2D" else convolution.depthwise
