@@ -128,3 +128,11 @@ def test_compiled(seed):
     graph_def, outputs, wanted = random_graph(seed)
     model = ttf.compile(graph_def, inputs=INPUTS, outputs=outputs)
     assert_same([list(model.run(feeds).values()) for feeds in RUNS], wanted)
+
+
+@pytest.mark.parametrize("seed", seeds(3, 60))
+def test_compiled_with_clusters(seed):
+    graph_def, outputs, wanted = random_graph(seed + 1000)
+    host_ops = ["Tanh", random.Random(seed).choice(["Sub", "AssignAddVariableOp", "Greater", "Case"])]
+    model = ttf.compile(graph_def, inputs=INPUTS, outputs=outputs, fallback=True, host_ops=host_ops)
+    assert_same([list(model.run(feeds).values()) for feeds in RUNS], wanted)
