@@ -42,7 +42,6 @@ def fused_conv(
     arguments: list[Tensor],
     host_arguments: Sequence[Tensor] = (),
     *,
-    num_args: int,
     strides: Ints,
     padding: str,
     data_format: str,
