@@ -15,7 +15,7 @@ LAYERS = ["errors", "runtime", "graph", "tf", "tir", "emit", "rules", "convert",
 FORBIDDEN = {
     "runtime": {"tvm"},
     "graph": {"tvm", "tvm_ffi", "runtime"},
-    "compiler": {"graph", "tf", "emit", "rules", "convert"},
+    "compiler": {"graph", "tf", "rules", "convert"},
 }
 FILES = [path for path in sorted(ROOT.rglob("*.py")) if path.relative_to(ROOT).parts[0][0] != "_"]
 

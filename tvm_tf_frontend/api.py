@@ -87,7 +87,7 @@ def build(
     arch: an LLVM CPU name, or for CUDA one such as "sm_90".
     threads: how many to run on. By default, every core that the process may use.
     winograd: allow the faster, slightly less accurate algorithm for 3x3 convolutions.
-    precision, fast_math: allow a GPU to use float16 tensor cores, and approximate functions.
+    precision, fast_math: allow a GPU to use "float16" or "tf32" tensor cores, and approximate functions.
     """
     resolved = compiler.resolve_target(target, arch)
     options = compiler.Options(winograd=winograd, precision=precision, fast_math=fast_math)

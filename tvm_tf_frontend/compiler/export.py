@@ -31,13 +31,10 @@ def to_library(compiled: Compiled, interface: Interface, target: Target) -> Libr
     machine = Machine.needed_by(str(triple), codegen.llvm_get_cpu_features(host), device)
     manifest = Manifest(interface, json.loads(str(target)), machine, compiled.kernels, native.tvm_version())
     weights = [tensors.as_array(weight) for weight in compiled.weights]
-    gpu_code = compiled.gpu_code
-    code = partial(_link, _objects(compiled.executable.mod, host), machine.architecture, gpu_code)
-    if gpu_code:
-        return Library(manifest, weights, code)
-    if len(compiled.kernels) > _KERNELS_WORTH_LINKING and _linker(machine.architecture):
-        return Library(manifest, weights, code)
-    return Library(manifest, weights, code, compiled.executable.mod)
+    code = partial(_link, _objects(compiled.executable.mod, host), machine.architecture, compiled.gpu_code)
+    worth_linking = len(compiled.kernels) > _KERNELS_WORTH_LINKING and _linker(machine.architecture)
+    in_memory = None if compiled.gpu_code or worth_linking else compiled.executable.mod
+    return Library(manifest, weights, code, in_memory)
 
 
 def _host(target: Target) -> Target:
