@@ -9,12 +9,12 @@ from ..errors import GraphError
 from .registry import rule
 
 
-@rule("Gather")
+@rule("Gather", limits="a bad index raises even if the result is empty")
 def gather(b: Builder, params: Tensor, indices: Tensor, *, validate_indices: bool) -> Tensor:
     return indexing.gather(b, params, indices)  # TensorFlow validates them whatever the attribute says
 
 
-@rule("GatherV2")
+@rule("GatherV2", limits="a bad index raises even if the result is empty")
 def gather_v2(b: Builder, params: Tensor, indices: Tensor, axis: Tensor, *, batch_dims: int) -> Tensor:
     along = b.axis(axis, params.rank)
     batch_dims += indices.rank * (batch_dims < 0)

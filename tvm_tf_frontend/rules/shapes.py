@@ -32,7 +32,7 @@ def rank(b: Builder, x: Tensor) -> Tensor:
     return b.constant(x.rank, "int32")
 
 
-@rule("Reshape", limits=operands.KNOWN_LENGTH)
+@rule("Reshape", limits=f"{operands.KNOWN_LENGTH}; with a -1, two unknown sizes must not both be 0")
 def reshape(b: Builder, x: Tensor, shape: Tensor) -> Tensor:
     b.require_rank(shape, 0, 1, what="the shape")
     sizes = b.ints(shape)
@@ -40,18 +40,23 @@ def reshape(b: Builder, x: Tensor, shape: Tensor) -> Tensor:
         axis = sizes.index(-1)
         b.require(sizes.count(-1) == 1, "only one size may be -1")
         given = operands.sizes(b, replaced(sizes, axis, 1))
-        return b.reshape(x, replaced(given, axis, _missing_size(x, given)))
+        return b.reshape(x, replaced(given, axis, _missing_size(b, x, given)))
     wild = [dims.equal(size, -1) for size in sizes]
     b.require(sum(wild) <= 1, "only one size may be -1")
     given = operands.sizes(b, [dims.select(w, 1, size) for w, size in zip(wild, sizes, strict=True)])
-    missing = _missing_size(x, given)
+    missing = _missing_size(b, x, given)
     return b.reshape(x, [dims.select(w, missing, size) for w, size in zip(wild, given, strict=True)])
 
 
-def _missing_size(x: Tensor, given: Sequence[Dim]) -> Dim:
+def _missing_size(b: Builder, x: Tensor, given: Sequence[Dim]) -> Dim:
     rest = dims.product(given)
     if dims.proves(rest > 0) or (0 not in (rest, x.size) and x.size // rest * rest == x.size):
-        return x.size // rest
+        missing = x.size // rest
+        # Dims that cancel stay plain symbols, which is worth refusing this one case.
+        b.require(
+            dims.any_of([rest > 0, missing > 0]), "-1 cannot be worked out when two unknown sizes are 0"
+        )
+        return missing
     # Where a given size is 0, TensorFlow leaves the zeros on both sides out of the division.
     total = dims.select(rest > 0, x.size, dims.product(dims.maximum(size, 1) for size in x.shape))
     return total // dims.product(dims.maximum(size, 1) for size in given)
