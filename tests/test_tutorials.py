@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+DEMO = ROOT / "tutorials/demo.py"
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("tutorials/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted(set(ROOT.glob("tutorials/*.py")) - {DEMO}), ids=lambda path: path.stem
+)
 def test_tutorial(path, capsys):
     try:
         runpy.run_path(str(path), run_name="__main__")
@@ -27,6 +30,11 @@ def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def test_the_demo_as_a_script():
+    """A script's folder comes first on the path, so a tutorial named `cuda` would be imported by TVM."""
+    assert "The answer is TensorFlow's" in run(sys.executable, DEMO)
 
 
 @pytest.mark.slow
