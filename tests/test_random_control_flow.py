@@ -98,8 +98,9 @@ def random_graph(seed):
         # What the earlier runs left. A read at the end would race with the last trips of a loop.
         state = [] if program.total is None else [program.total.read_value() + 0]
         with tf.control_dependencies(state):
-            program.trips = tf.identity(program.trips)  # A lowered Case ignores its control inputs.
-            results = program.block(rng.random(), pool, 2 if differentiated else 3, 2)
+            # Every input waits, since a lowered If or Case starts as soon as its selector is there.
+            program.trips, program.flag, *waiting = map(tf.identity, [program.trips, program.flag, *pool])
+            results = program.block(rng.random(), waiting, 2 if differentiated else 3, 2)
         if differentiated:
             results += [grad for grad in tf.gradients(results, pool) if grad is not None]
         return results + state

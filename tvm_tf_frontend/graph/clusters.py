@@ -67,7 +67,7 @@ class _Outliner:
         reads += [(owners.get(node.name), ref) for node in self.graph.nodes.values() for ref in node.inputs]
         aliases = {}
         for reader, ref in reads:
-            if (call := owners.get(ref.node, reader)) != reader:
+            if ref.node in owners and (call := owners[ref.node]) != reader:
                 aliases[ref] = Ref(call, results[call].setdefault(ref, len(results[call])))
 
         def outer(names: list[str], call: str | None) -> tuple[str, ...]:
