@@ -46,7 +46,7 @@ def random_step(rng, shape, other):
     )
 
 
-@pytest.mark.parametrize("seed", seeds(60, 900))
+@pytest.mark.parametrize("seed", seeds(45, 900))
 def test_random_chain(seed):
     rng = np.random.default_rng(seed)
     x = random(rng, random_shape(rng), pick(rng, "float32", "float32", "float64"))

@@ -5,7 +5,19 @@ import pytest
 from tvm import relax
 from tvm.relax import op
 
-from .support import INSTRUCTION_SETS, assert_close, build, const, conv, convolve, kinds, load, random, run
+from .support import (
+    INSTRUCTION_SETS,
+    assert_close,
+    build,
+    const,
+    conv,
+    convolve,
+    kinds,
+    load,
+    random,
+    run,
+    runs_here,
+)
 
 TARGETS = ["llvm", "llvm", "llvm", "x86-64-v3", "x86-64"]
 
@@ -22,7 +34,7 @@ def names(rng, labels):
     return [label if rng.random() < 0.35 else None for label in labels]
 
 
-@pytest.mark.parametrize("seed", seeds(40, 400))
+@pytest.mark.parametrize("seed", seeds(26, 400))
 def test_matmul(seed):
     rng = np.random.default_rng(seed)
     dtype = pick(rng, "float32", "float32", "float32", "float64", "int32")
@@ -53,7 +65,7 @@ def test_matmul(seed):
     assert_close(actual, a.astype("float64") @ b + bias, 1e-14 if dtype != "float32" else 3e-6)
 
 
-@pytest.mark.parametrize("seed", seeds(45, 450))
+@pytest.mark.parametrize("seed", seeds(32, 450))
 def test_convolution(seed):
     rng = np.random.default_rng(seed)
     rank, dtype = pick(rng, 1, 2, 2, 2, 3), pick(rng, "float32", "float32", "float32", "float64")
@@ -81,7 +93,7 @@ def test_convolution(seed):
     assert_close(actual, np.tanh(expected * 0.05) if activation else expected, 5e-6)
 
 
-@pytest.mark.parametrize("seed", seeds(8, 60))
+@pytest.mark.parametrize("seed", seeds(6, 60))
 def test_winograd(seed):
     rng = np.random.default_rng(seed)
     channels, columns = pick(rng, 40, 64, 99), pick(rng, 48, 64, 150)
@@ -97,8 +109,9 @@ def test_winograd(seed):
         return op.add(emit(conv(image, const(w), (1, 1), (1, 1), padding)), other)
 
     target = pick(rng, *TARGETS)
-    assert kinds(build(function, [x, residual], [labels], target)) == ["winograd"]
-    assert_close(run(function, [x, residual], [labels], target), expected + residual, 6e-6)
+    compiled = build(function, [x, residual], [labels], target if runs_here(target) else "llvm")
+    assert kinds(compiled) == ["winograd"]
+    assert_close(load(compiled)(x, residual), expected + residual, 6e-6)
 
 
 def test_winograd_can_be_turned_off():

@@ -117,9 +117,8 @@ def _lower_for_vm(mod: tvm.IRModule, gpu: GpuBackend | None, kernels: Kernels) -
 def _needs_dispatch(mod: tvm.IRModule) -> bool:
     """The passes that handle these operators are in Python, and slow on a large module."""
     special = {"sort", "argsort", "topk", "cumsum", "cumprod", "bucketize", "multinomial_from_uniform"}
-    return any(
-        op.name.removeprefix("relax.") in special for op in _mentioned(mod.functions.values(), tvm.ir.Op)
-    )
+    callees = (call.op for call in _mentioned(mod.functions.values(), tvm.ir.Call))
+    return any(isinstance(op, tvm.ir.Op) and op.name.removeprefix("relax.") in special for op in callees)
 
 
 def _without_unused(functions: dict[Any, Any]) -> dict[Any, Any]:

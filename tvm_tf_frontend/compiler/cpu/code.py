@@ -151,10 +151,10 @@ class Statements:
         else:
             self.writer.add(tirx.Evaluate(tirx.op.masked_store(memory.buffer, value, where, mask)))
 
-    def prefetch(self, memory: Memory, address: Index, level: int = 1) -> None:
-        """Into the cache of that level. The address need not be valid."""
+    def prefetch(self, memory: Memory, address: Index) -> None:
+        """Into the level 2 cache. The address need not be valid."""
         place = tirx.address_of(tirx.BufferLoad(memory.buffer, [self.value(address + memory.offset)]))
-        self.writer.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", place, 0, 4 - level, 1)))
+        self.writer.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", place, 0, 2, 1)))
 
     # Control. The generators yield inside the open loop or branch, as often as they have variants of it.
 

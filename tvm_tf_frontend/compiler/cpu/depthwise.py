@@ -93,8 +93,8 @@ class DepthwiseSchedule(Schedule):
         with code.loop(count) as step:
             yield _Strip(begin + step * self.strip, self.strip, True)
         with code.loop(width - count * self.strip) as other:
-            x = scalar.select(scalar.below(other, begin), other, other + count * self.strip)
-            yield _Strip(code.settle(scalar.as_index(x)), 1, False)
+            pixel = scalar.select(scalar.below(other, begin), other, other + count * self.strip)
+            yield _Strip(code.settle(scalar.as_index(pixel)), 1, False)
 
     def _add_row(self, sums: list[Register], strip: _Strip, place: Shape, lanes: Lanes) -> None:
         """One row of the filter times one of the image."""

@@ -1,5 +1,6 @@
 """Matrix products, and convolutions as products whose left operand is read in place."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -83,7 +84,9 @@ class GemmSchedule(Schedule):
             fitting = cache // 4 // (min(terms, ix.estimate(gemm.depth[-1], 256)) * item * tile.rows)
             self.block = _even_part(self.tiles, max(fitting, 24 if weight_bytes > cache // 2 else 4))
         self.prefetches = gemm.is_packed and weight_bytes > cache // 16 and self.tiles != 1
-        self.prefetches_result = terms < 512 and ix.estimate(gemm.size) * item > cache // 4
+        self.prefetches_result = (
+            len(gemm.depth) == 1 and self.passes == 1 and ix.estimate(gemm.size) * item > cache // 4
+        )
         left_bytes = ix.estimate(gemm.inputs[0].size, 1) * item
         is_wide = weight_bytes > (left_bytes if isinstance(self.tiles, int) else max(left_bytes, cache // 4))
         self.by_panels = is_wide and self.panels != 1 and not by_rows
@@ -169,30 +172,18 @@ class GemmSchedule(Schedule):
         within: Index,
     ) -> None:
         code, tile = self.code, self.gemm.tile
-        places = [(*outer, *loops.unflatten(row + r, self.line)) for r in range(height)]
+        # The rows of this tile, and then those of the next.
+        places = [(*outer, *loops.unflatten(row + r, self.line)) for r in range(2 * height)]
         sums = tiles.accumulators(code, tile, height, self.gemm.dtype)
         saved = (slot * tile.rows + within) * tile.vectors * tile.lanes
-        is_last = scalar.below(self.passes - 2, number)
         for _ in code.when(scalar.below(0, number)):
-            for address, register in self._cells(sums):
-                register.set(code.load(self.partial, saved + address, tile.lanes))
-        if self.prefetches_result:
-            for _ in code.when(is_last):
-                for place in places:
-                    for column in range(0, tile.columns, 64 // scalar.item_size(self.gemm.dtype)):
-                        self.epilogue.prefetch(code, (*place, panel * tile.columns + column))
+            tiles.restore(code, sums, self.partial, saved)
         self._pass(sums, places, panel, number, slot)
-        for finished in code.cases(is_last):
-            if finished:
+        for is_last in code.cases(scalar.below(self.passes - 2, number)):
+            if is_last:
                 self._finish([tiles.results(code, tile, registers) for registers in sums], outer, row, panel)
             else:
-                for address, register in self._cells(sums):
-                    code.store(self.partial, saved + address, register.get(), tile.lanes)
-
-    def _cells(self, sums: Accumulators) -> Iterator[tuple[int, tiles.Register]]:
-        return (
-            (k * self.gemm.tile.lanes, r) for k, r in enumerate(register for row in sums for register in row)
-        )
+                tiles.save(code, sums, self.partial, saved)
 
     def _pass(
         self, sums: Accumulators, places: Sequence[Shape], panel: Index, number: Index, slot: Index
@@ -215,7 +206,7 @@ class GemmSchedule(Schedule):
         with code.loop(ix.least(self.together, ix.product(window))) as inner:
             taps = loops.unflatten(number // self.chunks * self.together + inner, window)
             depth = loops.at(gemm.depth, [*taps, offset], "depth")
-            at = [loops.at(gemm.shape, (*place, 0)) | depth for place in places]
+            at = [loops.at(gemm.shape, (*place, 0)) | depth for place in places[: len(sums)]]
             left = Stream(
                 self.operands.inputs[0], [scalar.substitute(gemm.left, place) for place in at], left_step
             )
@@ -226,8 +217,39 @@ class GemmSchedule(Schedule):
                 right_step,
                 masks,
             )
-            ahead = self._ahead(right.memory, start, inner, slot) if self.prefetches else None
-            tiles.accumulate(code, tile, sums, left, right, terms, ahead)
+            ahead = [self._ahead(right.memory, start, inner, slot)] if self.prefetches else []
+            if self._prefetches_rows(left):
+                ahead.append(Stream(left.memory, [left.starts[-1] + run], len(sums)))
+            for done, count in self._stages(terms, places[len(sums) :], panel):
+                moved = [stream.after(done) for stream in ahead]
+                tiles.accumulate(code, tile, sums, left.after(done), right.after(done), count, moved)
+
+    def _prefetches_rows(self, left: Stream) -> bool:
+        """Whether the next tile's rows follow on from this one's, and are likely not to be cached."""
+        gemm = self.gemm
+        is_dense = (
+            left.step == 1 and len(left.starts) > 1 and left.starts[1] - left.starts[0] == gemm.depth[-1]
+        )
+        is_large = ix.estimate(gemm.inputs[0].size) * scalar.item_size(gemm.dtype) > self.machine.level2_bytes
+        return is_dense and is_large and self.passes == 1 and not left.memory.is_scratch
+
+    def _stages(
+        self, terms: Index, following: Sequence[Shape], panel: Index
+    ) -> Iterator[tuple[Index, Index]]:
+        """(terms done, terms to do). Each stage prefetches a part of what the next tile's epilogue needs.
+
+        All at once, the prefetches would fill the core's miss buffers and stall it.
+        """
+        tile, line = self.gemm.tile, 64 // scalar.item_size(self.gemm.dtype)
+        lines = math.ceil(tile.columns / line) if self.prefetches_result else 0
+        is_even = (
+            lines and isinstance(terms, int) and terms % (lines * tile.spread) == 0 and terms >= 8 * lines
+        )
+        stages = lines if is_even else 1
+        with self.code.loop(stages) as stage:
+            for place, k in itertools.product(following, range(lines // stages)):
+                self.epilogue.prefetch(self.code, (*place, panel * tile.columns + (stage + k) * line))
+            yield stage * (terms // stages), terms // stages
 
     def _ahead(self, weights: Memory, start: Index, inner: Index, slot: Index) -> Stream:
         """Each tile of the block fetches its share of the weights that the next pass needs."""
@@ -274,15 +296,15 @@ class GemmSchedule(Schedule):
             return Results(code.load(spill, r * width + at, tile.lanes), place(r, at), lanes)
 
         if not isinstance(count, int):
-            with code.loop(height) as r:
+            with code.loop(height) as row:
                 for at, lanes in code.vectors(count, [tile.lanes]):
-                    self.epilogue.store(code, [spilled(r, at, lanes)])
+                    self.epilogue.store(code, [spilled(row, at, lanes)])
             return
         most = max(1, (IN_STEP + 2) // math.ceil(count / tile.lanes))
         together = max(n for n in range(1, most + 1) if height % n == 0)
         with code.loop(height // together) as step:
             rows = [step * together + k for k in range(together)]
-            self.epilogue.store(code, [spilled(row, *piece) for row in rows for piece in self._pieces(count)])
+            self.epilogue.store(code, [spilled(r, *piece) for r in rows for piece in self._pieces(count)])
 
     def _pieces(self, count: int) -> list[tuple[int, Lanes]]:
         width = self.gemm.tile.lanes

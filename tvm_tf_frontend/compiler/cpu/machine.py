@@ -25,7 +25,7 @@ class Machine:
         ):
             return cls(16, 32, 1 << 20)
         # Without fused multiply-add, each product needs a register on its way.
-        return cls(32 if "avx" in features else 16, 16 if "fma" in features else 15, 512 << 10)
+        return cls(32 if "avx" in features else 16, 16 if "fma" in features else 14, 512 << 10)
 
     def lanes(self, dtype: str) -> int:
         """Narrow types get no more lanes than float32, which they are mostly computed with."""

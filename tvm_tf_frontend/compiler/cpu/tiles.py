@@ -1,8 +1,9 @@
 """The block of a matrix product that is held in registers, and the loop that accumulates it."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
@@ -118,6 +119,16 @@ def accumulators(code: Code, tile: Tile, height: int, dtype: str) -> Accumulator
     return [[code.register(dtype, tile.lanes, zero) for _ in range(tile.vectors)] for _ in range(height)]
 
 
+def save(code: Code, sums: Accumulators, memory: Memory, start: Index) -> None:
+    for k, register in enumerate(itertools.chain(*sums)):
+        code.store(memory, start + k * register.count, register.get(), register.count)
+
+
+def restore(code: Code, sums: Accumulators, memory: Memory, start: Index) -> None:
+    for k, register in enumerate(itertools.chain(*sums)):
+        register.set(code.load(memory, start + k * register.count, register.count))
+
+
 @dataclass(frozen=True)
 class Stream:
     """Where an operand's terms are: at each of `starts`, and then every `step` elements."""
@@ -128,6 +139,9 @@ class Stream:
     # For each start, the lanes that exist.
     masks: Sequence[Value] | None = None
 
+    def after(self, terms: Index) -> "Stream":
+        return replace(self, starts=[start + terms * self.step for start in self.starts])
+
 
 def accumulate(
     code: Code,
@@ -136,19 +150,20 @@ def accumulate(
     left: Stream,
     right: Stream,
     terms: Index,
-    ahead: Stream | None = None,
+    ahead: Sequence[Stream] = (),
 ) -> None:
     """Add `terms` products to each sum, and meanwhile fetch `ahead` into the level 2 cache."""
     left, right = _settled(code, left), _settled(code, right)
-    ahead = ahead and _settled(code, ahead)
+    ahead = [_settled(code, stream) for stream in ahead]
     steps = terms // tile.spread
     unroll = max(1, min(4, 24 // (len(sums) * tile.vectors))) if isinstance(steps, int) else 1
     if steps // unroll != 0:
         with code.loop(steps // unroll) as outer:
             for inner in range(unroll):
                 term = (outer * unroll + inner) * tile.spread
-                for start in ahead.starts if ahead else ():
-                    code.prefetch(ahead.memory, start + term * ahead.step, level=2)  # type: ignore[union-attr]
+                for stream in ahead:
+                    for start in stream.after(term).starts:
+                        code.prefetch(stream.memory, start)
                 _step(code, tile, sums, left, right, term, tile.spread)
     if isinstance(terms, int):
         for term in range(terms // (unroll * tile.spread) * unroll * tile.spread, terms, tile.spread):

@@ -20,7 +20,7 @@ from .maths import add, fma, mul, sub
 from .schedule import Epilogue, Operands, Results, Schedule, Scheduled
 from .tiles import Stream, Tile
 
-# Where the polynomials are sampled. These have about a third of the rounding error of the usual 1 and 2.
+# Where the polynomials are sampled. Their powers stay nearer to 1 than those of the usual 1 and 2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # What one core gets from memory in a cycle.
 _BYTES_A_CYCLE = 3.6
@@ -220,11 +220,8 @@ class WinogradSchedule(Schedule):
                 share = start + size + ix.least(number, sharers - 1) * self.channels * step
                 ahead = Stream(weights, [share + k for k in range(0, step, 16)], step)
                 sums = tiles.accumulators(code, tile, height, "float32")
-                tiles.accumulate(code, tile, sums, left, right, self.channels, ahead)
-                for r, registers in enumerate(sums):
-                    for k, register in enumerate(registers):
-                        address = place * self.result_plane + (row + r) * tile.columns + k * tile.lanes
-                        code.store(self.products, address, register.get(), tile.lanes)
+                tiles.accumulate(code, tile, sums, left, right, self.channels, [ahead])
+                tiles.save(code, sums, self.products, place * self.result_plane + row * tile.columns)
 
     def _transform_result(self, corner: list[Index], k: Index, panel: Index) -> None:
         code, conv, side, tile = self.code, self.conv, self.side, self.conv.tile
