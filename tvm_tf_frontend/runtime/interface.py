@@ -49,5 +49,6 @@ class Interface:
 
 def _specs(items: list[dict[str, Any]]) -> tuple[TensorSpec, ...]:
     return tuple(
-        TensorSpec(item["name"], item["dtype"], tuple(item["shape"]), tuple(item["aliases"])) for item in items
+        TensorSpec(item["name"], item["dtype"], tuple(item["shape"]), tuple(item["aliases"]))
+        for item in items
     )
