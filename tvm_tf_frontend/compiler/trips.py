@@ -6,8 +6,8 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from ..emit.emitter import FUNCTION_NAME
 from ..errors import CHECK_OPEN
+from ..runtime.interface import FUNCTION_NAME
 from . import dims
 from .expr import Index
 

@@ -10,13 +10,13 @@ from tvm import relax
 
 from ..emit import Builder, Dim, Tensor, dtypes
 from ..emit.control import Loop
-from ..emit.emitter import ANY, FUNCTION_NAME
+from ..emit.emitter import ANY
 from ..emit.tensors import to_tvm
 from ..emit.values import Opaque, Value
 from ..errors import UnsupportedError, UsageError
 from ..graph.ir import Node
 from ..rules import RULES, Rule
-from ..runtime.interface import ATTRIBUTE, Interface, TensorSpec
+from ..runtime.interface import ATTRIBUTE, FUNCTION_NAME, Interface, TensorSpec
 from ..tf.load import Source
 from .unsupported import NoRule, unsupported_error
 from .walker import Walker

@@ -10,6 +10,7 @@ import tvm
 from tvm import relax, tirx
 
 from ..errors import CHECK_CLOSE, CHECK_OPEN, GraphError
+from ..runtime.interface import FUNCTION_NAME
 from ..tir.writer import int64
 from . import dims, dtypes
 from .dims import Dim, Sym, Symbol
@@ -17,8 +18,6 @@ from .scope import Scope
 
 ANY = relax.AnyType()
 BOOL = tvm.ir.PrimType("bool")
-# The name that a function should end up with. It also keeps equal functions from being merged.
-FUNCTION_NAME = "ttf.name"
 _ASSERT_EQUAL = int64(0)  # the VM's MatchShapeCode::kAssertEqualToImm
 
 

@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 ATTRIBUTE = "tvm_tf_frontend.interface"
+# Marks a function that only the module itself calls, such as a loop's body, with the name it should have.
+FUNCTION_NAME = "ttf.name"
 
 
 @dataclass(frozen=True)
