@@ -9,6 +9,8 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
+from ..runtime import tensors
+from ..runtime.library import LARGE
 from . import dims, graph
 from .expr import Index
 from .graph import Constant, Given, Node, Opaque
@@ -84,5 +86,10 @@ class _Writer:
 
 
 def _to_tvm(value: Callable[[], np.ndarray], dtype: str) -> tvm.runtime.Tensor:
+    """A large array is copied only once, however it is strided."""
     array = value()
-    return tvm.runtime.empty(array.shape, dtype).copyfrom(array)
+    if array.nbytes < LARGE:
+        return tvm.runtime.empty(array.shape, dtype).copyfrom(array)
+    aligned = tensors.aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    aligned[...] = array
+    return tensors.as_tensor(aligned)

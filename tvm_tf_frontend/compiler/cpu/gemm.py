@@ -126,6 +126,7 @@ class GemmSchedule(Schedule):
                 (self.block or 1) * tile.rows * tile.vectors * tile.lanes, self.gemm.dtype
             )
         for panel, begin, end in self._blocks(first, last):
+            self.sharers = self._share_prefetching(end - begin)
             with (
                 code.loop(self.passes) as number,
                 code.rows(ix.product(self.lines), self.tiles_in_line, begin, end) as (line, start, stop),
@@ -254,11 +255,22 @@ class GemmSchedule(Schedule):
     def _ahead(self, weights: Memory, start: Index, inner: Index, slot: Index) -> Stream:
         """Each tile of the block fetches its share of the weights that the next pass needs."""
         tile, line = self.gemm.tile, 64 // scalar.item_size(self.gemm.dtype)
-        sharers = min(self.block or 1, ix.estimate(self.tiles, 1) if isinstance(self.rows, int) else 16)
-        step = ix.ceil_div(tile.columns, max(1, sharers))
+        sharers, step = self.sharers
         share = (ix.least(slot, sharers - 1) * self.together + inner) * self.chunk * step
         first = start + (self.together - inner) * self.chunk * tile.columns + share
-        return Stream(weights, [first + k for k in range(0, step * tile.spread, line)], step)
+        reach = step * tile.spread if isinstance(step, int) else 1
+        return Stream(weights, [first + k for k in range(0, reach, line)], step)
+
+    def _share_prefetching(self, count: Index) -> tuple[Index, Index]:
+        """How many of a block's `count` tiles fetch weights, and how many elements each does for a term."""
+        tile = self.gemm.tile
+        if isinstance(self.rows, int):
+            sharers: Index = min(self.block or 1, ix.estimate(self.tiles, 1))
+        else:  # enough that none has to fetch more than a cache line at a step
+            sharers = self.code.settle(
+                ix.greatest(count, math.ceil(tile.vectors * self.machine.vector_bytes / 64))
+            )
+        return sharers, self.code.settle(ix.ceil_div(tile.columns, sharers))
 
     def _finish(self, values: list[list[tiles.Value]], outer: list[Index], row: Index, panel: Index) -> None:
         code, tile = self.code, self.gemm.tile

@@ -58,7 +58,8 @@ def lower(conv: Conv, machine: Machine) -> Winograd | None:
     # Weights that stay in the cache leave little room. Others are read again for each block.
     block = 18 if places * channels * columns * 4 <= machine.level2_bytes * 0.6 else 42
     if isinstance(patches, int):
-        block = math.ceil(patches / max(1, round(patches / block)))
+        # One block, or an even number for threads to share.
+        block = math.ceil(patches / max(1, 2 * round(patches / block / 2 - 0.2)))
     tile = tiles.choose(tiles.Product("float32", block, columns, 1, channels, _row_length(channels)), machine)
     panels = math.ceil(columns / tile.columns)
 
@@ -208,7 +209,9 @@ class WinogradSchedule(Schedule):
     def _multiply(self, panel: Index, rows: Index) -> None:
         code, tile, weights = self.code, self.conv.tile, self.operands.inputs[1]
         size, count = self.channels * tile.columns, ix.ceil_div(rows, tile.rows)
-        sharers = ix.ceil_div(self.conv.block, tile.rows)
+        # The tiles share the fetching of the next weights. An unknown batch may well be 1.
+        fewest = ix.estimate(self.grid[0], 1) * math.prod(ix.estimate(size, 8) for size in self.grid[1:])
+        sharers = ix.ceil_div(min(self.conv.block, fewest), tile.rows)
         step = ix.ceil_div(tile.columns, sharers)
         with code.loop(self.side**2) as place:
             start = (panel * self.side**2 + place) * size
