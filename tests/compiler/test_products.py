@@ -158,6 +158,13 @@ def test_sum_of_no_terms_is_zero():
     np.testing.assert_array_equal(actual, np.zeros((5, 20)))
 
 
+def test_depthwise_with_a_wide_border():
+    rng = np.random.default_rng(0)
+    x, w = random(rng, (1, 300, 20)), random(rng, (3, 1, 20))
+    arguments = (1,), (100,), [(100, 100)], 20
+    assert_close(run(lambda _, image: conv(image, const(w), *arguments), [x]), convolve(x, w, *arguments))
+
+
 def test_infinity_stays_within_the_window():
     x, w = np.ones((1, 64, 1), "float32"), np.ones((5, 1, 1), "float32")
     x[0, 30] = np.inf

@@ -82,7 +82,9 @@ class DepthwiseSchedule(Schedule):
         # The pixels in [begin, end) read no padding.
         begin = ix.least(ix.ceil_div(conv.margins[1], conv.strides[1]), width)
         end = ix.least((conv.inputs[0].shape[2] + conv.margins[1] - reach - 1) // conv.strides[1] + 1, width)
-        if isinstance(width, int) and isinstance(begin, int) and isinstance(end, int):
+        # Each strip at a border has code of its own, if they are known and few.
+        has_few = ix.estimate(width - ix.greatest(end - begin, 0)) <= 12 * self.strip
+        if isinstance(width, int) and isinstance(begin, int) and isinstance(end, int) and has_few:
             size = ix.ceil_div(width, ix.ceil_div(width, self.strip))
             inner = {x for x in range(0, width, size) if begin <= x and x + size <= end}
             for x in sorted(set(range(0, width, size)) - inner | set(sorted(inner)[:1])):

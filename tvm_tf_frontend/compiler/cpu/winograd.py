@@ -59,7 +59,7 @@ def lower(conv: Conv, machine: Machine) -> Winograd | None:
     block = 18 if places * channels * columns * 4 <= machine.level2_bytes * 0.6 else 42
     if isinstance(patches, int):
         # One block, or an even number for threads to share.
-        block = math.ceil(patches / max(1, 2 * round(patches / block / 2 - 0.2)))
+        block = patches if patches < 1.5 * block else math.ceil(patches / (2 * round(patches / block / 2)))
     tile = tiles.choose(tiles.Product("float32", block, columns, 1, channels, _row_length(channels)), machine)
     panels = math.ceil(columns / tile.columns)
 
