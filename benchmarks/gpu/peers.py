@@ -71,7 +71,6 @@ def _torch(network: Any, precision: str) -> Call:
     import torch
     from torch.nn import functional
 
-    on_gpu = torch.cuda.is_available()
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
@@ -80,7 +79,7 @@ def _torch(network: Any, precision: str) -> Call:
 
         @staticmethod
         def array(values: np.ndarray) -> Any:
-            tensor = torch.from_numpy(values).to("cuda" if on_gpu else "cpu")
+            tensor = torch.from_numpy(values).cuda()
             prefers_nhwc = tensor.ndim == 4 and precision == "float16"
             return tensor.contiguous(memory_format=torch.channels_last) if prefers_nhwc else tensor
 
@@ -99,8 +98,6 @@ def _torch(network: Any, precision: str) -> Call:
             )
 
     forward, weights = _with_weights(network, Library, precision)
-    if not on_gpu:
-        return lambda: forward(weights)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         forward(weights)
@@ -112,6 +109,7 @@ def _jax(network: Any, precision: str) -> Call:
     import jax
     from jax import lax
 
+    jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cuda"))  # never the CPU unasked
     jax.config.update("jax_default_matmul_precision", "highest" if precision == "float32" else None)
 
     class Library:

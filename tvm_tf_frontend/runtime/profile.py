@@ -1,5 +1,6 @@
 """Time by kernel."""
 
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -64,6 +65,26 @@ class _Stopwatch:
             self.calls[str(name)] += 1
 
 
+def _session_without_graphs(program: Program) -> Session:
+    """A CUDA graph would hide its kernels, so this session calls the function that the graph was made from.
+
+    A VM looks its builtins up once, when it is made. GPU models take turns, so no other is made meanwhile.
+    """
+    name = "vm.builtin.cuda_graph.run_or_capture"
+    replay = native.function(name)
+
+    def call(_: Any, function: Any, arguments: Sequence[Any], *key: Any) -> Any:
+        return owner.vm["invoke_closure"](function, *arguments)
+
+    tvm_ffi.register_global_func(name, call, override=True)
+    try:
+        session = Session(program)
+    finally:
+        tvm_ffi.register_global_func(name, replay, override=True)
+    owner = weakref.proxy(session)  # a cycle through the VM would never be collected
+    return session
+
+
 def profile(
     program: Program,
     kernels: Mapping[str, Mapping[str, Any]],
@@ -71,7 +92,7 @@ def profile(
     state: Sequence[Any],
     repeat: int,
 ) -> Profile:
-    session = Session(program)
+    session = _session_without_graphs(program) if program.on_gpu else Session(program)
     session.call(values, state)
     runs = [_Stopwatch(program) for _ in range(repeat)]
     for stopwatch in runs:
