@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Options:
-    # 3x3 convolutions in a quarter of the multiplications, with about ten times the rounding error.
+    # 3x3 convolutions in as few as a quarter of the multiplications, with a few times the rounding error.
     winograd: bool = True
     # What GPU matrix units may round their operands to. CPU kernels always use the tensors' own type.
     precision: str = "float32"
