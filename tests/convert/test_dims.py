@@ -2,7 +2,6 @@
 
 import operator
 
-import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tvm import tirx
@@ -40,12 +39,36 @@ def evaluate(tree, names):
     return names.get(tree, tree)
 
 
+TIR = {
+    tirx.Add: operator.add,
+    tirx.Mul: operator.mul,
+    tirx.FloorDiv: operator.floordiv,
+    tirx.Min: min,
+    tirx.Max: max,
+    tirx.EQ: operator.eq,
+    tirx.NE: operator.ne,
+    tirx.BitwiseAnd: operator.and_,
+    tirx.BitwiseOr: operator.or_,
+    tirx.RShift: operator.rshift,
+}
+
+
+def run(expr):
+    if isinstance(expr, tirx.IntImm):
+        return expr.value
+    if isinstance(expr, tirx.Cast):
+        return int(run(expr.value))
+    if isinstance(expr, tirx.Select):
+        return run(expr.true_value if run(expr.condition) else expr.false_value)
+    return TIR[type(expr)](run(expr.a), run(expr.b))
+
+
 @settings(derandomize=True, max_examples=400, deadline=None, database=None)
 @given(trees, st.integers(0, 9), st.integers(0, 9))
 def test_agrees_with_integers(tree, a, b):
     expected, symbolic = evaluate(tree, {"n": a, "m": b}), evaluate(tree, {"n": n, "m": m})
     values = {n: tirx.IntImm("int64", a), m: tirx.IntImm("int64", b)}
-    assert tvm.sym.Analyzer().simplify(dims.to_tir(symbolic, values.get)).value == expected
+    assert run(dims.to_tir(symbolic, values.get)) == expected
     low, high = dims.bounds(symbolic)
     assert low <= expected <= high
 

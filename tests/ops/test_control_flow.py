@@ -84,7 +84,8 @@ def constants_only(flag):
 
 
 def one_branch_cannot_work(x, flag):
-    return tf.cond(flag, lambda: tf.reshape(x, [tf.size(x) + 1]), lambda: tf.reshape(x, [-1]))
+    hidden = tf.compat.v1.placeholder_with_default(x, None)  # or TensorFlow refuses to build the graph
+    return tf.cond(flag, lambda: tf.reshape(hidden, [tf.size(x) + 1]), lambda: tf.reshape(x, [-1]))
 
 
 def branch_gradient(x, flag):
