@@ -53,6 +53,12 @@ def doubling(x):
     )
 
 
+def without_windows(x):
+    """TensorFlow's kernel gives an empty result, but its shape function refuses, so the shape is hidden."""
+    hidden = tf.compat.v1.placeholder_with_default(x, [None] * 4)
+    return tf.nn.conv2d(hidden, np.ones([3, 2, 2, 3], "f"), 1, "VALID")
+
+
 def xla_conv(layouts, strides, padding, spread, dilations, groups=1, **options):
     """`layouts` spells the axes of the input, the filter and the result; digits are spatial."""
     x, filters, y = layouts.split()
@@ -245,7 +251,7 @@ SWEEP = [
     ),
     transposed([1, 4, 4, 2], floats(3, 3, 2, 2, dtype="float64"), floats(1, 2, 2, 2, dtype="float64")),
     depthwise(floats(1, 4, 4, 2, dtype="bfloat16"), floats(2, 2, 2, 2, dtype="bfloat16")),
-    conv(floats(1, 2, 4, 2), weights(3, 2, 2, 3), padding="VALID", label="no-windows"),
+    case("Conv2D", without_windows, floats(1, 2, 4, 2), label="no-windows"),
 ]
 
 test_op = table(CASES)

@@ -26,6 +26,9 @@ class Launch:
     inputs: Sequence[Node]
     output: Node
     scalars: Sequence[Index]
+    # For the profiler: the bindings that it computes, and the work of its anchor.
+    nodes: Sequence[str] = ()
+    flops: Index | None = None
 
 
 def write(steps: Sequence[Launch | Opaque], result: Any, ty: Any) -> relax.SeqExpr:
@@ -47,8 +50,8 @@ class _Writer:
         self.restored: set[Any] = set()
 
     def launch(self, launch: Launch) -> None:
-        output = launch.output
-        if output not in self.tensors:
+        output = graph.storage(launch.output)
+        if output not in self.tensors and not isinstance(output, Given | Constant):
             shape = relax.ShapeExpr([dims.to_tir(size) for size in output.shape])
             call = relax.op.builtin.alloc_tensor(shape, output.dtype, 0)
             self.tensors[output] = self._bind(

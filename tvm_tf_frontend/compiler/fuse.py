@@ -13,7 +13,7 @@ from itertools import count
 from . import expr as ix
 from . import graph, loops, scalar
 from .expr import Expr, Index, Shape
-from .graph import Anchor, Assemble, Graph, Map, Node, Opaque, Reshape
+from .graph import Anchor, Assemble, Graph, Map, Node, Opaque, Overwrite, Reshape
 
 # LLVM takes more than linear time over one long kernel.
 _MOST_MAPS = 96
@@ -86,7 +86,7 @@ def fuse(nodes: Graph) -> list[Kernel | Opaque]:
         elif isinstance(node, Map) and node not in stored and _inlines(node, list(uses[node])):
             for use in uses.pop(node):
                 use.root.inlined[use.load] = _instantiate(node, use, uses)
-        elif isinstance(node, Map | Assemble):
+        elif isinstance(node, Map | Assemble | Overwrite):
             roots[node] = [_start(node, part, address, uses) for part, address in _parts(node)]
         else:
             stored.update(node.inputs)
@@ -109,15 +109,21 @@ def fuse(nodes: Graph) -> list[Kernel | Opaque]:
     return [kernel for group in kernels.values() for kernel in group]
 
 
-def _parts(node: Map | Assemble) -> Iterator[tuple[Map, Index]]:
+def _parts(node: Map | Assemble | Overwrite) -> Iterator[tuple[Map, Index]]:
     if isinstance(node, Map):
         yield node, loops.flatten(loops.positions(node.shape), node.shape)
-        return
-    for part, offsets in zip(node.inputs, node.offsets, strict=True):
-        at = loops.positions(part.shape)
-        places = [i * step + offset for i, step, offset in zip(at, node.steps, offsets, strict=True)]
-        copy = Map(part.shape, part.dtype, (part,), scalar.load(0, at, part.dtype), names=node.names)
-        yield copy, loops.flatten(places, node.shape)
+    elif isinstance(node, Overwrite):
+        yield _placed(node, node.inputs[1], node.offsets, (1,) * len(node.shape))
+    else:
+        for part, offsets in zip(node.inputs, node.offsets, strict=True):
+            yield _placed(node, part, offsets, node.steps)
+
+
+def _placed(whole: Node, part: Node, offsets: Shape, steps: Shape) -> tuple[Map, Index]:
+    at = loops.positions(part.shape)
+    places = [i * step + offset for i, step, offset in zip(at, steps, offsets, strict=True)]
+    copy = Map(part.shape, part.dtype, (part,), scalar.load(0, at, part.dtype), names=whole.names)
+    return copy, loops.flatten(places, whole.shape)
 
 
 def _start(output: Node, node: Map, address: Index, uses: dict[Node, dict[_Use, None]]) -> _Root:

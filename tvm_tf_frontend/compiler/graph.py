@@ -88,6 +88,13 @@ class Assemble(Node):
 
 
 @dataclass(eq=False, repr=False)
+class Overwrite(Node):
+    """The first input's own memory, once the second has been written into it at `offsets`."""
+
+    offsets: Shape
+
+
+@dataclass(eq=False, repr=False)
 class Anchor(Node):
     """A node with a kernel of its own, into which the pointwise work after it is fused."""
 
@@ -219,8 +226,14 @@ def read_or(node: Node, indices: Sequence[Index], otherwise: Expr) -> Expr:
     return scalar.guard(scalar.inside(indices, node.shape), read(node, indices), otherwise)
 
 
+def copy(node: Node) -> Assemble:
+    """In memory of its own, which no rewrite takes away."""
+    rank = len(node.shape)
+    return Assemble(node.shape, node.dtype, (node,), ((0,) * rank,), (1,) * rank)
+
+
 def storage(node: Node) -> Node:
-    while isinstance(node, Reshape):
+    while isinstance(node, Reshape | Overwrite):
         node = node.inputs[0]
     return node
 

@@ -1,6 +1,6 @@
 """From a sequence of Relax bindings to a graph."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,10 @@ from tvm import relax, tirx
 
 from . import dims, graph, loops, ops, parse, scalar
 from .expr import Expr, Index, Shape
-from .graph import Constant, Given, Graph, Map, Node, Opaque
+from .graph import Constant, Given, Graph, Map, Node, Opaque, Overwrite
+
+_KERNEL, _IN_PLACE = "relax.call_tir", "relax.call_tir_inplace"
+_NEVER_FUSED = 8  # Relax's OpPatternKind::kOpaque
 
 
 class Library:
@@ -43,8 +46,9 @@ class Lifter:
     def lift(self, sequence: relax.SeqExpr) -> Graph:
         """The graph's last node is an opaque one without a binding, which reads the sequence's result."""
         bindings = [binding for block in sequence.blocks for binding in block.bindings]
-        # Where tensors change, none may be read later than it was.
-        mutates = any(_op_name(binding.value) == "relax.call_tir_inplace" for binding in bindings)
+        # Where tensors change, none may be read later than it was. The converter pins those reads itself.
+        changers = (self._callee(binding.value, _IN_PLACE) for binding in bindings)
+        mutates = any(function is not None and parse.description(function) is None for function in changers)
         for binding in bindings:
             node = self._match(binding) if isinstance(binding, relax.MatchCast) else self._value(binding)
             if node is None:
@@ -54,7 +58,7 @@ class Lifter:
             self.values[binding.var] = node
             if isinstance(node, Constant):
                 self.constants[binding.var] = node
-            if mutates:
+            if mutates or _is_pinned(self._callee(binding.value, _KERNEL)):
                 self._opaque(None, binding.var)
         self._opaque(None, sequence.body)
         return graph.prune(list(self.nodes))
@@ -101,8 +105,10 @@ class Lifter:
         if isinstance(value, tvm.ir.Var | tvm.ir.GenericConst):
             return self._tensor(value)
         name, shape, dtype = _op_name(value), self._shape(ty), str(ty.dtype)
-        if name == "relax.call_tir":
+        if name == _KERNEL:
             return self._kernel(value, shape, dtype)
+        if name == _IN_PLACE:
+            return self._overwrite(value, shape, dtype)
         if name not in ops.LIFTS:
             return None
         arguments = value.args[0].fields if isinstance(value.args[0], relax.Tuple) else value.args
@@ -116,24 +122,41 @@ class Lifter:
         node = ops.LIFTS[name](value, shape, dtype, *operands)
         return node and graph.reshape(node, shape)
 
+    def _callee(self, value: Any, op: str) -> tirx.PrimFunc | None:
+        function = self.library.mod[value.args[0]] if _op_name(value) == op else None
+        return function if isinstance(function, tirx.PrimFunc) else None
+
     def _kernel(self, call: Any, shape: Shape, dtype: str) -> Node | None:
-        function, operands = self.library.mod[call.args[0]], call.args[1]
-        if not isinstance(function, tirx.PrimFunc) or not isinstance(operands, relax.Tuple):
-            return None
-        arguments: list[Any] = [self._argument(field) for field in operands.fields]
-        if None in arguments:
+        function, arguments = self._callee(call, _KERNEL), self._arguments(call)
+        if function is None or arguments is None:
             return None
         described = parse.description(function) or {}
         if described.get("op") == "reduce" and isinstance(arguments[0], Node):
             return graph.reshape(ops.reduction(described["kind"], arguments[0], described["axes"]), shape)
-        signature = tuple(x.shape if isinstance(x, Node) else x for x in arguments)
-        key = (call.args[0], signature, shape)
+        key = (call.args[0], _signature(arguments), shape)
         if key not in self.library.parsed:
-            self.library.parsed[key] = parse.parse_map(function, signature, shape)
+            self.library.parsed[key] = parse.parse_map(function, *key[1:])
         if (body := self.library.parsed[key]) is None or body.dtype != dtype:
             return None
-        raw = Map(shape, dtype, tuple(arguments), body)
-        return graph.compute(shape, lambda *_: graph.element_of(raw, loops.positions(shape)))
+        node = _map(shape, arguments, body)
+        return graph.copy(node) if _is_pinned(function) else node
+
+    def _overwrite(self, call: Any, shape: Shape, dtype: str) -> Node | None:
+        """The converter's kernels take the tensor that they change last."""
+        function, arguments = self._callee(call, _IN_PLACE), self._arguments(call)
+        if function is None or arguments is None or parse.description(function) is None:
+            return None
+        *arguments, target = arguments
+        patch = parse.parse_patch(function, _signature(arguments), shape)
+        if patch is None or patch.body.dtype != dtype or not isinstance(graph.storage(target), Given):
+            return None
+        return Overwrite(shape, dtype, (target, _map(patch.shape, arguments, patch.body)), patch.offsets)
+
+    def _arguments(self, call: Any) -> list[Any] | None:
+        if not isinstance(operands := call.args[1], relax.Tuple):
+            return None
+        arguments = [self._argument(field) for field in operands.fields]
+        return None if None in arguments else arguments
 
     def _argument(self, value: Any) -> Node | Index | None:
         if isinstance(value.ty, tvm.ir.PrimType):
@@ -155,6 +178,19 @@ class Lifter:
 
     def _shape(self, ty: relax.TensorType) -> Shape:
         return tuple(dims.size(dims.from_tir(dim)) for dim in ty.shape.values)
+
+
+def _is_pinned(function: tirx.PrimFunc | None) -> bool:
+    return function is not None and function.attrs.get("op_pattern") == _NEVER_FUSED
+
+
+def _signature(arguments: Sequence[Node | Index]) -> tuple[Shape | Index, ...]:
+    return tuple(x.shape if isinstance(x, Node) else x for x in arguments)
+
+
+def _map(shape: Shape, arguments: Sequence[Any], body: Expr) -> Map:
+    raw = Map(shape, body.dtype, tuple(arguments), body)
+    return graph.compute(shape, lambda *_: graph.element_of(raw, loops.positions(shape)))
 
 
 def _is_typed(ty: Any) -> bool:

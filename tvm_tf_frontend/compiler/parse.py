@@ -3,7 +3,7 @@
 import json
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 from tvm import s_tir, tirx
@@ -60,6 +60,14 @@ DTYPES = frozenset(
 )
 
 
+class Patch(NamedTuple):
+    """A map, and where it begins in a larger tensor."""
+
+    shape: Shape
+    offsets: Shape
+    body: Expr
+
+
 class _NotAMap(Exception):
     pass
 
@@ -90,14 +98,24 @@ def domain(function: tirx.PrimFunc) -> tuple[list[tirx.For], s_tir.SBlockRealize
 
 def parse_map(function: tirx.PrimFunc, arguments: Sequence[Shape | Index], shape: Shape) -> Expr | None:
     """The body, whose loads' slots are places among `arguments`: a shape for a tensor, else an index."""
+    return _parse(function, arguments, shape, _Parser.whole)
+
+
+def parse_patch(function: tirx.PrimFunc, arguments: Sequence[Shape | Index], shape: Shape) -> Patch | None:
+    """Likewise, for a function that writes only a box of its output."""
+    return _parse(function, arguments, shape, _Parser.patch)
+
+
+def _parse(
+    function: tirx.PrimFunc, arguments: Sequence[Shape | Index], shape: Shape, read: Callable[..., Any]
+) -> Any:
     found = domain(function)
     if found is None or len(function.params) != len(arguments) + 1:
         return None
     try:
-        body = _Parser(function, arguments, shape).body(found[1].block)
+        return read(_Parser(function, arguments, shape), found[1].block)
     except (_NotAMap, RecursionError):
         return None
-    return body if sum(value.op == "guard" for value in scalar.walk(body)) <= _MOST_BRANCHES else None
 
 
 class _Parser:
@@ -117,10 +135,8 @@ class _Parser:
                     self.values.setdefault(dim, scalar.cast(size, str(dim.ty.dtype)))
         del self.slots[self.output]
 
-    def body(self, block: s_tir.SBlock) -> Expr:
-        *bindings, store = block.body.seq if isinstance(block.body, tirx.SeqStmt) else [block.body]
-        if not isinstance(store, tirx.BufferStore) or not store.buffer.same_as(self.output):
-            raise _NotAMap
+    def whole(self, block: s_tir.SBlock) -> Expr:
+        bindings, store = self._statements(block)
         extents = {axis.var: self.index(axis.dom.extent) for axis in block.iter_vars}
         for index, position, size in zip(store.indices, loops.positions(self.shape), self.shape, strict=True):
             if not dims.same(extents.pop(index, 1 if isinstance(index, tirx.IntImm) else -1), size):
@@ -130,11 +146,37 @@ class _Parser:
             if size != 1:
                 raise _NotAMap
             self.values[var] = scalar.const(0, str(var.ty.dtype))
+        return self._stored(bindings, store)
+
+    def patch(self, block: s_tir.SBlock) -> Patch:
+        bindings, store = self._statements(block)
+        shape = tuple(dims.size(self.index(axis.dom.extent)) for axis in block.iter_vars)
+        if len(shape) != len(store.indices):
+            raise _NotAMap
+        at = loops.positions(shape)
+        self.values.update(
+            {axis.var: scalar.as_value(i) for axis, i in zip(block.iter_vars, at, strict=True)}
+        )
+        body = self._stored(bindings, store)
+        offsets = tuple(self.index(index) - i for index, i in zip(store.indices, at, strict=True))
+        if any(ix.axes_in(offset) or scalar.loads(offset) for offset in offsets):
+            raise _NotAMap
+        return Patch(shape, offsets, body)
+
+    def _statements(self, block: s_tir.SBlock) -> tuple[list[tirx.Bind], tirx.BufferStore]:
+        *bindings, store = block.body.seq if isinstance(block.body, tirx.SeqStmt) else [block.body]
+        is_store = isinstance(store, tirx.BufferStore) and store.buffer.same_as(self.output)
+        if not is_store or not all(isinstance(binding, tirx.Bind) for binding in bindings):
+            raise _NotAMap
+        return bindings, store
+
+    def _stored(self, bindings: Sequence[tirx.Bind], store: tirx.BufferStore) -> Expr:
         for binding in bindings:
-            if not isinstance(binding, tirx.Bind):
-                raise _NotAMap
             self.values[binding.var] = self.value(binding.value)
-        return self.value(store.value)
+        body = self.value(store.value)
+        if sum(value.op == "guard" for value in scalar.walk(body)) > _MOST_BRANCHES:
+            raise _NotAMap
+        return body
 
     def index(self, source: Any) -> Index:
         return scalar.as_index(scalar.cast(self.value(source), "int64"))

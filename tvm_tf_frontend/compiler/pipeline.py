@@ -1,7 +1,7 @@
 """Lift each run of bindings to a graph, rewrite, fuse, generate kernels, and hand over to TVM."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
@@ -9,7 +9,8 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax import transform
 
-from . import calls, fuse, ops, rewrite, storage, trips
+from . import calls, checks, fuse, ops, rewrite, storage, trips, whole_loops
+from .calls import Launch
 from .cpu.backend import Backend
 from .cuda.backend import Backend as GpuBackend
 from .cuda.toolkit import Object
@@ -41,7 +42,8 @@ def compile_module(mod: tvm.IRModule, target: tvm.target.Target, options: Option
     mod, weights = storage.detach_weights(mod)
     builder = relax.ExecBuilder()
     mod = relax.vm_build._vmcodegen(builder, mod, "bytecode")
-    library = backend.link({name: f for name, f in mod.functions_items() if isinstance(f, tirx.PrimFunc)})
+    others = {name: f for name, f in mod.functions_items() if isinstance(f, tirx.PrimFunc)}
+    library = backend.link(kernels, others)
     linked = tvm.get_global_func("relax.VMLink")(builder, target, library, [], {})
     return Compiled(relax.VMExecutable(linked), kernels, gpu.compile() if gpu else None, tuple(weights))
 
@@ -57,42 +59,51 @@ def generate_kernels(mod: tvm.IRModule, backend: Backend | GpuBackend) -> tuple[
     library = Library(mod)
     kernels: Kernels = {}
 
-    def record(name: str | None, nodes: Sequence[str], flops: Any = None) -> None:
-        if name:
-            entry = kernels.setdefault(
-                name, {"nodes": {}, "flops": flops if isinstance(flops, int) else None}
-            )
-            entry["nodes"].update(dict.fromkeys(nodes))
-
-    def compile_sequence(sequence: relax.SeqExpr, outer: Lifter | None, trip: Any = 0) -> relax.SeqExpr:
+    def compile_sequence(
+        sequence: relax.SeqExpr, outer: Lifter | None, function: relax.Function | None = None
+    ) -> relax.SeqExpr:
         nodes = rewrite.simplify(Lifter(library, compile_sequence, outer).lift(sequence))
-        if isinstance(backend, Backend):
-            fused = backend.group(fuse.fuse(backend.lower(nodes, trip)))
-        else:
-            fused = fuse.fuse(backend.lower(nodes))
-        steps: list[calls.Launch | Opaque] = []
-        for step in fused:
-            if isinstance(step, Opaque):
-                steps.append(step)
-                if callee := _kernel_called(step.binding):
-                    record(callee, [step.binding.var.name])
-            elif 0 in step.domain:
-                steps.append(calls.Launch(None, (), step.output, ()))
-            else:
-                for number, launch in enumerate(backend.launches(step)):
-                    steps.append(launch)
-                    record(
-                        launch.name, step.names, step.anchor.flops() if step.anchor and not number else None
-                    )
-        return calls.write(steps, sequence.body, sequence.ty)
+        steps, result = _launches(backend.kernels(nodes, trips.counter(function)), backend), sequence.body
+        trip = trips.parse(function, steps, lambda copies: _launches(fuse.fuse(copies), backend))
+        if function and trip and (loop := backend.whole_loop(trip)):
+            steps, result = whole_loops.call(trip, loop, function.params[0])
+        _record(steps, kernels)
+        return calls.write(steps, result, sequence.ty if result is sequence.body else relax.AnyType())
 
     functions = dict(mod.functions_items())
     for name, f in functions.items():
         if isinstance(f, relax.Function):
-            body = compile_sequence(f.body, None, trips.counter(f))
-            functions[name] = relax.Function(f.params, body, f.ret_ty, f.is_pure, f.attrs)
+            body = compile_sequence(f.body, None, f)
+            returns = f.ret_ty if body.body.same_as(f.body.body) else relax.AnyType()
+            functions[name] = relax.Function(f.params, body, returns, f.is_pure, f.attrs)
     mod = tvm.IRModule(_without_unused(functions), mod.attrs, mod.global_infos)
     return mod, {name: {**entry, "nodes": list(entry["nodes"])} for name, entry in kernels.items()}
+
+
+def _launches(
+    kernels: Sequence[fuse.Kernel | Opaque], backend: Backend | GpuBackend
+) -> list[Launch | Opaque]:
+    steps: list[Launch | Opaque] = []
+    for kernel in kernels:
+        if isinstance(kernel, Opaque):
+            steps.append(kernel)
+        elif 0 in kernel.domain:
+            steps.append(Launch(None, (), kernel.output, ()))
+        else:
+            for number, launch in enumerate(backend.launches(kernel)):
+                flops = kernel.anchor.flops() if kernel.anchor and not number else None
+                steps.append(replace(launch, nodes=kernel.names, flops=flops))
+    return steps
+
+
+def _record(steps: Sequence[Launch | Opaque], kernels: Kernels) -> None:
+    for step in steps:
+        if isinstance(step, Launch):
+            name, nodes, flops = step.name, step.nodes, step.flops if isinstance(step.flops, int) else None
+        else:
+            name, nodes, flops = _kernel_called(step.binding), step.binding and [step.binding.var.name], None
+        if name:
+            kernels.setdefault(name, {"nodes": {}, "flops": flops})["nodes"].update(dict.fromkeys(nodes))
 
 
 def _lower_for_vm(mod: tvm.IRModule, gpu: GpuBackend | None, kernels: Kernels) -> tvm.IRModule:
@@ -108,7 +119,7 @@ def _lower_for_vm(mod: tvm.IRModule, gpu: GpuBackend | None, kernels: Kernels) -
         tvm.transform.module_pass(lambda mod, _: storage.round_allocations(mod), 0, "RoundAllocations"),
         transform.ComputePrimValue(),
         transform.VMShapeLower(),
-        tvm.transform.module_pass(lambda mod, _: trips.drop_type_checks(mod), 0, "DropTypeChecks"),
+        tvm.transform.module_pass(lambda mod, _: checks.drop_type_checks(mod), 0, "DropTypeChecks"),
         transform.AttachGlobalSymbol(),
     ]
     return tvm.transform.Sequential(passes)(mod)

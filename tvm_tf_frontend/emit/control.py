@@ -187,7 +187,7 @@ class Control(Arithmetic):
     def _join(self, options: Sequence[Value]) -> Kind:
         kind = None
         for option in options:
-            kind = join(kind, kind_of(option, counts=True).forget(self._hide_inner()))
+            kind = join(kind, kind_of(option, compact=True).forget(self._hide_inner()))
         assert kind
         return kind
 
@@ -223,7 +223,7 @@ class Control(Arithmetic):
         body: Callable[..., Sequence[Any]],
     ) -> list[Any]:
         """Convert a trip, widen the kinds of what it changed, and repeat until nothing widens."""
-        kinds = [kind_of(value, counts=True) for value in initial]
+        kinds = [kind_of(value, compact=True) for value in initial]
         resources: list[Resource] = []
         while True:
             scope = LoopScope(self.scope, name)
@@ -241,7 +241,7 @@ class Control(Arithmetic):
             if wider == kinds and not found:
                 break
             resources += found
-            kinds = wider + [kind_of(self.held(resource)) for resource in found]
+            kinds = wider + [kind_of(self.held(resource), compact=True) for resource in found]
         step = self._close_step(scope, state, going, kinds, after)
         start = [*initial, *map(self.held, resources)]
         boxes = self.bind(
@@ -253,7 +253,7 @@ class Control(Arithmetic):
         )
 
     def _widen(self, kind: Kind, before: Any, after: Any) -> Kind:
-        wider = join(kind, kind_of(after, counts=True).forget(self._hide_inner()))
+        wider = join(kind, kind_of(after, compact=True).forget(self._hide_inner()))
         if isinstance(wider, TensorKind) and wider.is_count:
             # Any faster growth might overflow, which TensorFlow's integers do and symbols do not.
             step = self.integer(after) - self.integer(before)

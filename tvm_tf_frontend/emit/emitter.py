@@ -10,7 +10,7 @@ import tvm
 from tvm import relax, tirx
 
 from ..errors import CHECK_CLOSE, CHECK_OPEN, GraphError
-from ..runtime.interface import FUNCTION_NAME
+from ..runtime.interface import FUNCTION_NAME, LOOP_STEP
 from ..tir.writer import int64
 from . import dims, dtypes
 from .dims import Dim, Sym, Symbol
@@ -129,20 +129,20 @@ class Emitter:
         return var
 
     def outline(
-        self, scope: Scope, result: relax.Expr, name: str, *own: relax.Var
+        self, scope: Scope, result: relax.Expr, name: str, state: relax.Var | None = None
     ) -> tuple[relax.GlobalVar, list[relax.Expr]]:
-        """A finished scope as a function of `own` and of what it captured, and the arguments for that."""
+        """A finished scope as a function of any loop `state` and of what it captured; and the latter."""
         parameters, arguments = list(scope.captured.values()), list(scope.captured)
         if scope.symbols:
             sizes = self.shape_expr([dims.of(symbol) for symbol in scope.symbols])
             parameters.insert(0, relax.Var(f"{name}/sizes", relax.ShapeType(sizes.values)))
             arguments.insert(0, sizes)
         body = self.module.normalize(self.sequence(scope, result))
-        function = relax.Function([*own, *parameters], body, ANY, is_pure=False)
+        own, marks = ([], {}) if state is None else ([state], {LOOP_STEP: True})
         # With new variables, since each function must have its own.
-        return self.add_function(
-            relax.utils.copy_with_new_vars(function).with_attr(FUNCTION_NAME, name), name
-        ), arguments
+        function = relax.Function([*own, *parameters], body, ANY, is_pure=False)
+        function = relax.utils.copy_with_new_vars(function).with_attr({FUNCTION_NAME: name, **marks})
+        return self.add_function(function, name), arguments
 
     def _scopes_below(self, home: Scope) -> list[Scope]:
         return list(itertools.takewhile(lambda scope: scope.depth > home.depth, self.scope.lineage()))

@@ -29,6 +29,7 @@ class Kernel:
         self.inputs: dict[Tensor, tirx.Buffer] = {}
         self.outputs: list[Output] = []
         self.updated: Tensor | None = None
+        self.is_pinned = False
         self.casts_bfloat16 = False
         self._settle = settle
         self._vars: dict[Sym, tirx.Var] = {}
@@ -46,7 +47,12 @@ class Kernel:
     def update(self, tensor: Tensor) -> "Output":
         """The kernel's only output: `tensor`, changed in place. Nothing else may still need it."""
         self.updated = tensor
+        self.pin()
         return self.output(tensor.shape, tensor.dtype)
+
+    def pin(self) -> None:
+        """Keep the kernel in its place, unfused: it reads or writes a tensor that changes."""
+        self.is_pinned = True
 
     def take(self, *tensors: Tensor) -> None:
         """Make these distinct tensors the first parameters, as a description may promise."""

@@ -13,9 +13,9 @@ from tvm import relax
 
 from ..errors import UnsupportedError
 from ..tir.writer import int64
-from . import dims
+from . import buffers, dims
 from .dims import Dim
-from .values import Maybe, Opaque, Resource, Tensor, TensorList, Value
+from .values import Dense, Maybe, Opaque, Resource, Tensor, TensorList, Value
 
 Partial = tuple[Dim | None, ...]
 Forget = Callable[[Dim | None], Dim | None]
@@ -64,7 +64,14 @@ class ListKind:
     dtype: str
     length: Dim | None
     declared: Partial | None
-    element: Kind | None
+    element: Any
+    # Whether on every path the list is dense or has nothing in it.
+    may_be_dense: bool = False
+
+    @property
+    def is_dense(self) -> bool:
+        known = self.length is not None and isinstance(self.element, TensorKind)
+        return self.may_be_dense and known and None not in self.element.shape
 
     def join(self, other: "ListKind") -> "ListKind":
         mine, theirs = self.declared, other.declared
@@ -72,20 +79,27 @@ class ListKind:
             None if mine is None or theirs is None or len(mine) != len(theirs) else _common(mine, theirs)
         )
         length = self.length if self.length == other.length else None
-        return ListKind(self.dtype, length, declared, join(self.element, other.element))
+        element, may_be_dense = join(self.element, other.element), self.may_be_dense and other.may_be_dense
+        return ListKind(self.dtype, length, declared, element, may_be_dense)
 
     def forget(self, hidden: Forget) -> "ListKind":
         declared = self.declared and tuple(map(hidden, self.declared))
-        return ListKind(
-            self.dtype, hidden(self.length), declared, self.element and self.element.forget(hidden)
-        )
+        element = self.element and self.element.forget(hidden)
+        return replace(self, length=hidden(self.length), declared=declared, element=element)
 
     def box(self, b: Any, value: TensorList) -> relax.Expr:
+        if self.is_dense:
+            dense = value.dense or buffers.new_dense(b, value.length, self.element.shape, self.dtype)
+            return b.bind(relax.Tuple([b.expr(dense.rows), b.expr(dense.written)]))
         return b.bind(relax.Tuple([b.use(b.own(value).items), b.shape_expr([value.length])]))
 
     def unbox(self, b: Any, var: relax.Var) -> TensorList:
         length = b.symbols_from(field(b, var, 1), 1)[0] if self.length is None else self.length
-        return TensorList(self.dtype, length, field(b, var, 0), declared=self.declared, element=self.element)
+        values = TensorList(self.dtype, length, declared=self.declared, element=self.element)
+        if self.is_dense:
+            rows = b.typed(field(b, var, 0), [length, *self.element.shape], self.dtype)
+            return replace(values, dense=Dense(rows, b.typed(field(b, var, 1), [length], "int8")))
+        return replace(values, items=field(b, var, 0))
 
 
 @dataclass(frozen=True)
@@ -188,13 +202,14 @@ class HandleKind:
         return self.resource
 
 
-def kind_of(value: Value, *, counts: bool = False) -> Kind:
-    """Without `counts`, the value is boxed alike under every kind that this one widens to."""
+def kind_of(value: Value, *, compact: bool = False) -> Kind:
+    """With `compact`, counts and lists get cheaper boxes, which differ from those of wider kinds."""
     match value:
         case Tensor():
-            return TensorKind(value.dtype, value.shape, counts and _is_count(value))
+            return TensorKind(value.dtype, value.shape, compact and _is_count(value))
         case TensorList():
-            return ListKind(value.dtype, value.length, value.declared, value.element)
+            may_be_dense = compact and (value.element is None or (bool(value.dense) and not value.shared))
+            return ListKind(value.dtype, value.length, value.declared, value.element, may_be_dense)
         case Maybe():
             return MaybeKind(value.kinds)
         case Opaque():

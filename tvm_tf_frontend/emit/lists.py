@@ -10,12 +10,12 @@ from typing import Any
 from tvm import relax
 
 from ..errors import GraphError, UnsupportedError
-from . import dims, dtypes
+from . import buffers, dims, dtypes
 from .control import Control
 from .dims import Dim
 from .emitter import ANY
 from .kinds import EitherKind, Partial, TensorKind, field, join, kind_of
-from .values import Maybe, Tensor, TensorList
+from .values import Dense, Maybe, Tensor, TensorList
 
 _UNKNOWN_SHAPE = "an element that was never written is needed, and its shape is not known"
 
@@ -43,14 +43,16 @@ def from_rows(b: Control, rows: Tensor, declared: Partial | None = None) -> Tens
 
 
 def own(b: Control, values: TensorList) -> TensorList:
-    """The list as one that may be changed in place."""
+    """The list as a dict that may be changed in place."""
     if values.items is not None and not values.shared:
         return values
-    return replace(values, items=_copy(b, values, values.length).items, rows=None, shared=False)
+    return replace(values, items=_copy(b, values, values.length).items, rows=None, dense=None, shared=False)
 
 
 def has(b: Control, values: TensorList, index: Dim) -> Dim:
     """Whether the element has been written."""
+    if values.dense:
+        return buffers.is_written(b, values.dense, index)
     if values.items is None or values.element is None:
         return values.items is None
     count = b.call_packed("ffi.DictCount", b.use(values.items), b.prim(index))
@@ -60,6 +62,8 @@ def has(b: Control, values: TensorList, index: Dim) -> Dim:
 def get(b: Control, values: TensorList, index: Dim, requested: Partial | None = None) -> Any:
     """An element. One that was never written is zeros."""
     _require_position(b, values, index)
+    if _holds_its_zeros(values, requested):
+        return _load(b, values, index)
     (element,) = b.branch(
         has(b, values, index), lambda: [_load(b, values, index)], lambda: [_zeros(b, values, requested)]
     )
@@ -70,11 +74,15 @@ def put(b: Control, values: TensorList, index: Dim, element: Any, *, grow: bool 
     if grow:
         values = resize(b, values, dims.maximum(values.length, index + 1), shrinks=False)
     _require_position(b, values, index)
+    element = _as_declared(b, values, element)
+    if not grow and _fits_dense(b, values, element):
+        return _store_dense(b, values, index, element)
     return _store(b, own(b, values), index, element)
 
 
 def push(b: Control, values: TensorList, element: Any) -> TensorList:
-    return replace(_store(b, own(b, values), values.length, element), length=values.length + 1)
+    longer = _store(b, own(b, values), values.length, _as_declared(b, values, element))
+    return replace(longer, length=values.length + 1)
 
 
 def pop(b: Control, values: TensorList, requested: Partial | None = None) -> tuple[TensorList, Any]:
@@ -91,10 +99,12 @@ def resize(b: Control, values: TensorList, length: Dim, *, shrinks: bool = True)
         return values
     length = b.size(length)
     kept = _copy(b, values, dims.minimum(length, values.length)) if shrinks else own(b, values)
-    return replace(values, items=kept.items, rows=None, length=length, shared=False)
+    return replace(values, items=kept.items, rows=None, dense=None, length=length, shared=False)
 
 
 def stack(b: Control, values: TensorList, requested: Partial | None = None) -> Tensor:
+    if values.dense and _holds_its_zeros(values, requested):
+        return buffers.read_rows(b, values.dense.rows, 0, values.length)
     return values.rows or _gather(b, values, values.length, lambda i: i, requested)
 
 
@@ -152,7 +162,7 @@ def concat(b: Control, values: TensorList, requested: Partial | None = None) -> 
     def measure(i: Dim, lengths: Tensor, total: Tensor) -> list[Tensor]:
         count = get(b, values, i, requested).shape[0]
         return [
-            _write_rows(b, lengths, i, b.constant([count], "int64")),
+            buffers.write_rows(b, lengths, i, b.constant([count], "int64")),
             b.constant(b.integer(total) + count, "int64"),
         ]
 
@@ -161,11 +171,11 @@ def concat(b: Control, values: TensorList, requested: Partial | None = None) -> 
             get(b, values, i, requested), [None, *tail], "the elements must match off their first axis"
         )
         start = b.integer(offset)
-        return [_write_rows(b, whole, start, part), b.constant(start + part.shape[0], "int64")]
+        return [buffers.write_rows(b, whole, start, part), b.constant(start + part.shape[0], "int64")]
 
     zero = b.constant(0, "int64")
-    lengths, total = b.for_loop(values.length, [_allocate(b, [values.length], "int64"), zero], measure)
-    whole = _allocate(b, [b.size(b.integer(total)), *tail], values.dtype)
+    lengths, total = b.for_loop(values.length, [buffers.allocate(b, [values.length], "int64"), zero], measure)
+    whole = buffers.allocate(b, [b.size(b.integer(total)), *tail], values.dtype)
     return b.for_loop(values.length, [whole, zero], copy)[0], lengths
 
 
@@ -191,7 +201,7 @@ def zeros_like(b: Control, value: Any) -> Any:
     if zeros.declared is not None and None not in map(_certain, zeros.declared):
         return zeros
     return _for_each(
-        b, value, value.length, zeros, lambda i, zeros: _store(b, zeros, i, zeros_like(b, _load(b, value, i)))
+        b, value, value.length, zeros, lambda i, zeros: put(b, zeros, i, zeros_like(b, _load(b, value, i)))
     )
 
 
@@ -241,6 +251,8 @@ def _require_position(b: Control, values: TensorList, index: Dim) -> None:
 
 
 def _load(b: Control, values: TensorList, index: Dim) -> Any:
+    if values.dense:
+        return b.reshape(buffers.read_rows(b, values.dense.rows, index, 1), values.element.shape)
     if values.rows:
         return replace(b.row(values.rows, index), row_of=(values.rows, index))
     return _unbox(b, values.element, b.call_packed("ffi.DictGetItem", b.use(values.items), b.prim(index)))
@@ -251,11 +263,35 @@ def _unbox(b: Control, kind: Any, boxed: relax.Var) -> Any:
     return replace(value, shared=True) if isinstance(value, TensorList) else value  # its container keeps it
 
 
+def _as_declared(b: Control, values: TensorList, element: Any) -> Any:
+    if not isinstance(element, Tensor) or values.declared is None:
+        return element
+    shape = [*map(_certain, values.declared)]
+    return b.with_shape(element, shape, "the value does not have the list's element shape")
+
+
+def _fits_dense(b: Control, values: TensorList, element: Any) -> bool:
+    """A list becomes dense with its first element, if that comes in a loop."""
+    if not isinstance(element, Tensor) or 0 in element.shape:
+        return False
+    if values.dense:
+        return not values.shared and element.shape == values.element.shape
+    return values.element is None and b.scope.loop is not None
+
+
+def _holds_its_zeros(values: TensorList, requested: Partial | None) -> bool:
+    """Whether a dense list's blank rows are what stands for an element that was never written."""
+    return values.dense is not None and element_shape(values, requested) == values.element.shape
+
+
+def _store_dense(b: Control, values: TensorList, index: Dim, element: Tensor) -> TensorList:
+    old = values.dense or buffers.new_dense(b, values.length, element.shape, values.dtype)
+    rows = buffers.write_rows(b, old.rows, index, b.expand_dims(element, 0))
+    written = buffers.write_rows(b, old.written, index, b.constant([1], "int8"))
+    return replace(values, items=None, dense=Dense(rows, written), element=kind_of(element), shared=False)
+
+
 def _store(b: Control, values: TensorList, index: Dim, element: Any) -> TensorList:
-    if isinstance(element, Tensor) and values.declared is not None:
-        element = b.with_shape(
-            element, [*map(_certain, values.declared)], "the value does not have the list's element shape"
-        )
     kind = kind_of(element)
     # Through a function: TVM's memory planner would reuse a tensor given straight to the runtime.
     store = b.define(
@@ -306,9 +342,9 @@ def _gather(
         element = b.with_shape(
             get(b, values, position(i), tuple(shape)), shape, "the elements must have one shape"
         )
-        return [_write_rows(b, whole, i, b.expand_dims(element, 0))]
+        return [buffers.write_rows(b, whole, i, b.expand_dims(element, 0))]
 
-    return b.for_loop(count, [_allocate(b, [count, *shape], values.dtype)], copy)[0]
+    return b.for_loop(count, [buffers.allocate(b, [count, *shape], values.dtype)], copy)[0]
 
 
 def _shape_from_first(
@@ -342,25 +378,6 @@ def _shape_from_first(
         b.integer(read) if _certain(size) is None else size
         for size, read in zip(known[skip:], counts, strict=True)
     ]
-
-
-def _allocate(b: Control, shape: Sequence[Dim], dtype: str) -> Tensor:
-    """Memory to fill in place. It comes from an impure function, so it is never folded or shared."""
-
-    def body(_: relax.GlobalVar, sizes: relax.Var) -> relax.Expr:
-        return b.expr(b.full(b.symbols_from(sizes, len(shape)), 0, dtype))
-
-    function = b.define(f"new_{dtype}_{len(shape)}d", {"shape": relax.ShapeType(ndim=len(shape))}, body)
-    return b.typed(b.bind(function(b.shape_expr(shape))), shape, dtype)
-
-
-def _write_rows(b: Control, whole: Tensor, start: Dim, rows: Tensor) -> Tensor:
-    if 0 in whole.shape or 0 in rows.shape:
-        return whole
-    with b.kernel("write_rows", rows.shape) as k:
-        out = k.update(whole)
-        out[k.index[0] + start, *k.index[1:]] = rows[k.index]
-    return out.tensor
 
 
 def _reader(b: Control, vector: Tensor) -> Callable[[Dim], Dim]:

@@ -23,7 +23,7 @@ from .values import Tensor
 SMALL = 32
 # Integers read at run time are clamped to this, so that sums of them cannot overflow.
 _HUGE = 2**61
-_NEVER_FUSED = 8  # Relax's OpPatternKind::kOpaque
+_PINNED = {"op_pattern": 8}  # Relax's OpPatternKind::kOpaque, which is never fused
 
 
 class Undecided(Exception):
@@ -152,13 +152,13 @@ class TensorEmitter(Emitter):
         self.scope.allocates = True
         operands = [*map(self.expr, kernel.inputs), *map(self.prim, scalars)]
         types = [self.tensor_type(out.shape, out.dtype) for out in kernel.outputs]
+        callee = self.add_function(function.with_attr(_PINNED) if kernel.is_pinned else function, name)
         if kernel.updated:
-            callee = self.add_function(function.with_attr("op_pattern", _NEVER_FUSED), name)
             call = relax.op.call_tir_inplace(
                 callee, [*operands, self.expr(kernel.updated)], len(operands), types
             )
         else:
-            call = relax.op.call_tir(self.add_function(function, name), operands, types)
+            call = relax.op.call_tir(callee, operands, types)
         result = self.bind(call, [s for out in kernel.outputs for s in dims.symbols(out.shape)])
         for position, out in enumerate(kernel.outputs):
             if len(kernel.outputs) == 1:

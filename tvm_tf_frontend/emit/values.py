@@ -109,6 +109,14 @@ class Array(Resource):
 
 
 @dataclass(frozen=True, eq=False)
+class Dense:
+    """A list's elements as the rows of one buffer, and a flag for each. Those not written are zeros."""
+
+    rows: Tensor
+    written: Tensor
+
+
+@dataclass(frozen=True, eq=False)
 class TensorList:
     """A list of tensors, or of lists: a run-time dict from position to element, changed in place.
 
@@ -121,6 +129,8 @@ class TensorList:
     items: relax.Var | None = None
     # In place of `items`: a tensor whose rows are the elements.
     rows: Tensor | None = None
+    # In place of `items`, for a list that a loop fills with tensors of one shape.
+    dense: Dense | None = None
     # The shape that the graph promises of the elements, as far as it does.
     declared: tuple[Dim | None, ...] | None = None
     # The Kind of all that may have been written, or None if nothing has.

@@ -1,16 +1,17 @@
 """The CPU's half of compiling a module."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import tvm
 from tvm import tirx
 
 from ..calls import Launch
 from ..expr import Index
-from ..fuse import Kernel
+from ..fuse import Kernel, fuse
 from ..graph import Graph, Opaque
 from ..options import Options
-from . import bands, function, general, lower
+from ..trips import Trip
+from . import bands, function, general, looping, lower
 from .gemm import Gemm
 from .machine import Machine
 from .maps import MapSchedule
@@ -21,17 +22,15 @@ class Backend:
     def __init__(self, target: tvm.target.Target, options: Options) -> None:
         self.target, self.options, self.machine = target, options, Machine.of(target)
         self.functions: dict[Hashable, function.Function] = {}
+        self.loops: dict[str, tirx.PrimFunc] = {}
 
-    def lower(self, nodes: Graph, trip: Index = 0) -> Graph:
-        """Replace each product and convolution with an anchor that has a generator."""
+    def kernels(self, nodes: Graph, trip: Index) -> Sequence[Kernel | Opaque]:
+        """`trip` counts the calls, if the graph is a loop's body."""
         lowered = lower.lower(nodes, self.machine, self.options)
         for node in lowered:
             if isinstance(node, Gemm):
                 node.trip = trip
-        return lowered
-
-    def group(self, steps: Sequence[Kernel | Opaque]) -> Sequence[Kernel | Opaque]:
-        return bands.group(steps, self.machine)
+        return bands.group(fuse(lowered), self.machine)
 
     def launches(self, kernel: Kernel) -> Sequence[Launch]:
         dtypes = tuple(node.dtype for node in (*kernel.inputs, kernel.output))
@@ -44,19 +43,29 @@ class Backend:
         scalars = [kernel.offset if symbol is function.OFFSET else symbol for symbol in made.symbols]
         return [Launch(made.name, kernel.inputs, kernel.output, scalars)]
 
+    def whole_loop(self, trip: Trip) -> str | None:
+        """The name of a function that runs all the trips, if that pays."""
+        if not looping.pays(trip):
+            return None
+        name, functions = f"loop_{len(self.loops)}", {made.name: made for made in self.functions.values()}
+        self.loops[name] = looping.generate(name, trip, functions, self.target)
+        return name
+
     def _schedule(self, kernel: Kernel) -> Schedule:
         if isinstance(kernel.anchor, Scheduled):
             return kernel.anchor.schedule(kernel, self.machine)
         return MapSchedule(kernel, self.machine)
 
-    def link(self, others: dict[tvm.ir.GlobalVar, tirx.PrimFunc]) -> tvm.runtime.Module | None:
-        """One library of the generated functions and the module's other ones."""
-        if not others and not self.functions:
+    def link(
+        self, called: Collection[str], others: dict[tvm.ir.GlobalVar, tirx.PrimFunc]
+    ) -> tvm.runtime.Module | None:
+        """One library of the module's `others` and the generated functions, of which Relax calls `called`."""
+        if not others and not self.functions and not self.loops:
             return None
         target, passes = self.target.with_host(self.target), tirx.transform
-        mod = tvm.IRModule(
-            {name: f for made in self.functions.values() for name, f in made.definitions.items()}
-        )
+        made = self.functions.values()
+        entries = {f.name: f.entry() for f in made if f.name in called} | self.loops
+        mod = tvm.IRModule({**{f.callee: f.worker for f in made}, **entries})
         # The compiler has checked the arguments, and the code needs no simplifying.
         steps = [
             passes.BindTarget(target),

@@ -58,6 +58,7 @@ def group(steps: Sequence[Kernel | Opaque], machine: Machine) -> list[Kernel | O
             del chains[stages[-1]]
         chains[step] = [*stages, step]
         is_plain = step.domain == step.output.shape and step.address == _flat(step.domain)
+        # An `Overwrite` has no readers here: they count for its storage.
         if is_plain and readers[step.output] == writers[step.output] == 1:
             open_ends[step.output] = chains[step]
     return [_kernel(stages) if len(stages) > 1 else step for step, stages in chains.items()]

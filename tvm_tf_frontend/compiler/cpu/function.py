@@ -1,15 +1,15 @@
 """A schedule as two TIR functions: one runs a stretch of tasks, and the entry shares them among threads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import tvm
 from tvm import tirx
 
-from ...tir.writer import buffer, int64
+from ...tir.writer import Writer, buffer, int64
 from .. import expr as ix
 from .. import scalar
-from ..expr import Expr, Index
+from ..expr import Expr
 from . import tir
 from .code import Memory
 from .evaluate import Code
@@ -28,7 +28,40 @@ class Function:
     name: str
     # What it takes after its inputs and its output.
     symbols: Sequence[Expr]
-    definitions: dict[tvm.ir.GlobalVar, tirx.PrimFunc]
+    dtypes: Sequence[str]
+    schedule: Schedule
+    callee: tvm.ir.GlobalVar
+    worker: tirx.PrimFunc
+
+    def entry(self) -> tirx.PrimFunc:
+        """What the VM calls."""
+        tensors = [flat_tensor(dtype) for dtype in self.dtypes]
+        scalars = [tirx.Var("n", "int64") for _ in self.symbols]
+        body = self.call([tensor.data for tensor in tensors], scalars)
+        return tirx.PrimFunc([*tensors, *scalars], body).with_attr("global_symbol", self.name)
+
+    def call(self, pointers: Sequence[tir.Value], scalars: Sequence[tir.Value]) -> tirx.Stmt:
+        """Run all the tasks, on several threads if that pays."""
+        schedule, code = self.schedule, Code(self.schedule.machine)
+        code.known.update(zip(self.symbols, scalars, strict=True))
+
+        def run(first: tir.Value, last: tir.Value) -> None:
+            status = tvm.ir.Call(self.callee, [*pointers, *scalars, first, last], ret_ty="int32")
+            with code.writer.when(tirx.NE(status, tirx.IntImm("int32", 0))):
+                code.writer.add(tirx.Evaluate(tirx.tvm_throw_last_error()))
+
+        for _ in code.when(scalar.below(0, schedule.size)):
+            tasks = code.writer.let(code.value(schedule.tasks))
+            for is_shared in code.cases(_is_shared(schedule)):
+                if is_shared:
+                    _share_out(code.writer, tasks, run)
+                else:
+                    run(int64(0), tasks)
+        return code.finish()
+
+
+def flat_tensor(dtype: str) -> tirx.Buffer:
+    return buffer([_ANY_SIZE], tir.memory_type(dtype), "tensor")
 
 
 class _Arguments(dict[Expr, tir.Value]):
@@ -57,11 +90,11 @@ def generate(name: str, schedule: Schedule, dtypes: Sequence[str], *, has_offset
     for dtype in dtypes:
         kind = tir.memory_type(dtype)
         pointers.append(tirx.Var("data", tvm.ir.PointerType(tvm.ir.PrimType(kind), "global")))
-        memories.append(Memory(buffer([_ANY_SIZE], kind, "tensor"), dtype))
+        memories.append(Memory(flat_tensor(dtype), dtype))
         code.declare(tirx.DeclBuffer(memories[-1].buffer, data=pointers[-1]))
     output = Memory(memories[-1].buffer, dtypes[-1], OFFSET if has_offset else 0)
 
-    is_serial = schedule.tasks == 1 or (isinstance(schedule.cycles, int) and schedule.cycles < WORTH_THREADS)
+    is_serial = _is_shared(schedule) is scalar.FALSE
     stretch = [tirx.Var("first", "int64"), tirx.Var("last", "int64")]
     first, last = ix.fresh_axis(schedule.tasks), ix.fresh_axis(schedule.tasks + 1)
     code.known.update({first: stretch[0], last: stretch[1]})
@@ -79,50 +112,28 @@ def generate(name: str, schedule: Schedule, dtypes: Sequence[str], *, has_offset
     body = tirx.SeqStmt([body, tirx.Return(tirx.IntImm("int32", 0))])
     parameters = [*pointers, *arguments.symbols.values(), *stretch]
     worker = tirx.PrimFunc(parameters, body, tvm.ir.PrimType("int32")).with_attr("tirx.noalias", True)
-    callee, symbols = tvm.ir.GlobalVar(f"{name}_tasks"), list(arguments.symbols)
-    entry = _entry(callee, schedule, dtypes, symbols, is_serial).with_attr("global_symbol", name)
-    return Function(name, symbols, {tvm.ir.GlobalVar(name): entry, callee: worker})
-
-
-def _entry(
-    callee: tvm.ir.GlobalVar, schedule: Schedule, dtypes: Sequence[str], symbols: list[Expr], is_serial: bool
-) -> tirx.PrimFunc:
-    code = Code(schedule.machine)
-    writer = code.writer
-    tensors = [buffer([_ANY_SIZE], tir.memory_type(dtype), "tensor") for dtype in dtypes]
-    scalars = [tirx.Var("n", "int64") for _ in symbols]
-    code.known.update(zip(symbols, scalars, strict=True))
-
-    def call(first: tir.Value, last: tir.Value) -> None:
-        status = tvm.ir.Call(
-            callee, [*(tensor.data for tensor in tensors), *scalars, first, last], ret_ty="int32"
-        )
-        with writer.when(tirx.NE(status, tirx.IntImm("int32", 0))):
-            writer.add(tirx.Evaluate(tirx.tvm_throw_last_error()))
-
-    worth: Index = schedule.cycles - WORTH_THREADS
-    shared = (
-        scalar.FALSE
-        if is_serial
-        else scalar.all_of([scalar.nonnegative(worth), scalar.below(1, schedule.tasks)])
+    return Function(
+        name, list(arguments.symbols), dtypes, schedule, tvm.ir.GlobalVar(f"{name}_tasks"), worker
     )
-    for _ in code.when(scalar.below(0, schedule.size)):
-        tasks = writer.let(code.value(schedule.tasks))
-        for is_shared in code.cases(shared):
-            if not is_shared:
-                call(int64(0), tasks)
-                continue
-            # A parallel loop gives each thread a stretch. This one only finds its ends, and LLVM removes it.
-            writer.begin()
-            ends = writer.allocate(2, "int64")
-            for k in (0, 1):
-                writer.store(ends, [k], int64(0))
-            count, last = (tirx.BufferLoad(ends, [int64(k)]) for k in (0, 1))
-            with writer.loop(tasks, tirx.ForKind.PARALLEL) as task:
-                writer.store(ends, [0], count + 1)
-                writer.store(ends, [1], task + 1)
-            with writer.when(count > 0):
-                call(last - count, last)
-            launched = writer.end()
-            writer.add(tirx.AttrStmt(0, "pragma_parallel_launch_point", tirx.IntImm("int32", 1), launched))
-    return tirx.PrimFunc([*tensors, *scalars], code.finish())
+
+
+def _is_shared(schedule: Schedule) -> Expr:
+    return scalar.all_of(
+        [scalar.nonnegative(schedule.cycles - WORTH_THREADS), scalar.below(1, schedule.tasks)]
+    )
+
+
+def _share_out(writer: Writer, tasks: tir.Value, run: Callable[[tir.Value, tir.Value], None]) -> None:
+    # A parallel loop gives each thread a stretch. This one only finds its ends, and LLVM removes it.
+    writer.begin()
+    ends = writer.allocate(2, "int64")
+    for k in (0, 1):
+        writer.store(ends, [k], int64(0))
+    count, last = (tirx.BufferLoad(ends, [int64(k)]) for k in (0, 1))
+    with writer.loop(tasks, tirx.ForKind.PARALLEL) as task:
+        writer.store(ends, [0], count + 1)
+        writer.store(ends, [1], task + 1)
+    with writer.when(count > 0):
+        run(last - count, last)
+    launched = writer.end()
+    writer.add(tirx.AttrStmt(0, "pragma_parallel_launch_point", tirx.IntImm("int32", 1), launched))

@@ -12,9 +12,11 @@ from ...runtime.machine import this_architecture
 from ...tir.writer import int64
 from .. import graph, loops, scalar
 from ..calls import Launch
-from ..fuse import Kernel
-from ..graph import Conv, Graph, MatMul, Node
+from ..expr import Index
+from ..fuse import Kernel, fuse
+from ..graph import Conv, Graph, MatMul, Node, Opaque
 from ..options import Options
+from ..trips import Trip
 from . import algorithms, maps, products, toolkit
 from .routine import Unit
 
@@ -33,14 +35,14 @@ class Backend:
             raise BuildError("A model for CUDA must be compiled on the kind of CPU that will drive the GPU.")
         self._unit = Unit()
 
-    def lower(self, nodes: Graph) -> Graph:
+    def kernels(self, nodes: Graph, trip: Index) -> Sequence[Kernel | Opaque]:
         def rule(node: Node, readers: Any) -> Node | None:
             is_product = isinstance(node, MatMul | Conv)
             if is_product and any(0 in x.shape for x in (node, *node.inputs)):
                 return graph.compute(node.shape, lambda *_: scalar.const(0, node.dtype))
             return None
 
-        return graph.rewrite(nodes, rule)
+        return fuse(graph.rewrite(nodes, rule))
 
     def launches(self, kernel: Kernel) -> Sequence[Launch]:
         """The first does the bulk of the work."""
@@ -54,6 +56,9 @@ class Backend:
         else:
             routines = maps.generate(work)
         return [made.launch(self._unit.add(made.routine, label)) for label, made in routines]
+
+    def whole_loop(self, trip: Trip) -> None:
+        """Loops are driven from the host."""
 
     def take_functions(self, kernels: dict[str, dict[str, Any]]) -> tvm.transform.Pass:
         """Puts a routine in place of each PrimFunc that is left, in `kernels` too. Follows CallTIRRewrite."""

@@ -1,0 +1,153 @@
+"""Small loops run as one kernel, with TensorFlow's answers and errors."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tvm_tf_frontend as ttf
+
+from ..ops.dialects import tf1_control_flow
+from ..ops.harness import assert_same, floats
+
+F, COUNT = tf.float32, tf.TensorSpec([], tf.int32)
+
+
+def repeat(count, step, *start):
+    return tf.while_loop(lambda i, *_: i < count, lambda i, *v: (i + 1, *step(i, *v)), (0, *start))[1:]
+
+
+def calls_by_kernel(model, feeds):
+    return {kernel.name: kernel.calls for kernel in model.profile(feeds, repeat=1)}
+
+
+def assert_whole(model, feeds, loops=1):
+    calls = calls_by_kernel(model, feeds)
+    assert sum(name.startswith("loop_") for name in calls) == loops, calls
+    assert max(calls.values()) < 5, calls
+
+
+def swaps(x, count):
+    return repeat(count, lambda _, a, b, c: (b, a + b * c, c), x, x * 2, x * 0.5)
+
+
+def gives_one_value_twice(x, count):
+    return repeat(count, lambda _, a, b: (tf.tanh(a + b),) * 2, x, -x)
+
+
+def resets(x, count):
+    return repeat(count, lambda _, a, b, c: (x, tf.ones_like(b), c + a * b), x * 3, x * 4, x)
+
+
+def reads_neighbours(x, count):
+    return repeat(count, lambda _, v: (tf.reverse(v, [0]) * 0.5 + tf.reduce_mean(v, 0),), x)
+
+
+def converges(x, count):
+    def going(i, v):
+        return (i < 10 * count) & (tf.reduce_sum(tf.abs(v)) > 0.1)
+
+    return tf.while_loop(going, lambda i, v: (i + 3, v * 0.5), (0, x))
+
+
+def divides_its_counter(x, count):
+    return repeat(count, lambda i, v: (v + x[(i - 4) // 3 % 2],), x[0])
+
+
+def fills_part_of_a_list(x, count):
+    def step(i, v, rows):
+        return v * 1.5, rows.write(2 * i, v)
+
+    return repeat(count, step, x, tf.TensorArray(F, 20, element_shape=x.shape))[1].stack()
+
+
+def reads_what_it_wrote(x, count):
+    def step(i, total, rows):
+        old = rows.read(i // 2)
+        rows = rows.write(i // 2, old + x)
+        return total + old, rows
+
+    start = tf.TensorArray(F, 5, element_shape=[2, 3], clear_after_read=False)
+    total, rows = repeat(count, step, x, start)
+    return total, rows.stack()
+
+
+LOOPS = [
+    swaps,
+    gives_one_value_twice,
+    resets,
+    reads_neighbours,
+    converges,
+    divides_its_counter,
+    fills_part_of_a_list,
+]
+
+
+@pytest.mark.parametrize(
+    ("loop", "rows"), [*((loop, rows) for loop in LOOPS for rows in (2, None)), (reads_what_it_wrote, 2)]
+)
+def test_any_number_of_trips(loop, rows):
+    function = tf.function(loop, input_signature=[tf.TensorSpec([rows, 3]), COUNT], autograph=False)
+    model, x = ttf.compile(function), floats(2, 3)
+    for count in (9, 1, 2, 8):
+        feeds = {"x": x, "count": np.int32(count)}
+        expected = [y.numpy() for y in tf.nest.flatten(function(**feeds))]
+        assert_same(list(model.run(feeds).values()), expected)
+    assert_whole(model, feeds)
+
+
+def test_each_check_names_its_node():
+    def gathers(x, first, second):
+        def step(i, total):
+            return (total + tf.gather(x, first[i], name="one") * tf.gather(x, second[i], name="other"),)
+
+        return repeat(6, step, 0.0)
+
+    indices = tf.TensorSpec([6], tf.int32)
+    model = ttf.compile(tf.function(gathers, input_signature=[tf.TensorSpec([3]), indices, indices]))
+    x, good, bad = np.float32([1, 2, 3]), np.int32([0, 1, 2, 0, 1, 2]), np.int32([0, 1, 2, 3, 1, 2])
+    with pytest.raises(ttf.RunError, match="while/one"):
+        model(x, bad, good)
+    with pytest.raises(ttf.RunError, match="while/other"):
+        model(x, good, bad)
+    assert model(x, good, good) == 28
+    assert_whole(model, {"x": x, "first": good, "second": good})
+
+
+def test_a_tensor_array_is_written_only_once():
+    with tf.Graph().as_default() as graph, tf1_control_flow():
+        places = tf.compat.v1.placeholder(tf.int32, [6], "places")
+        (rows,) = repeat(6, lambda i, rows: (rows.write(places[i], tf.cast(i, F)),), tf.TensorArray(F, 6))
+        result = rows.stack()
+    model = ttf.compile(graph.as_graph_def(), outputs=[result.name])
+    feeds = {"places": np.int32([5, 4, 3, 0, 1, 2])}
+    assert model(**feeds).tolist() == [3, 4, 5, 2, 1, 0]
+    assert_whole(model, feeds)
+    with pytest.raises(ttf.RunError, match="written twice"):
+        model(np.int32([5, 4, 3, 0, 4, 2]))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("layer", "is_masked"), [("LSTM", False), ("LSTM", True), ("GRU", False)])
+def test_recurrent_layers_of_unknown_batch_and_length(layer, is_masked, threads):
+    steps = keras.Input([None, 3], name="steps")
+    recurrent = getattr(keras.layers, layer)(200, return_sequences=True)
+    network = keras.Model(steps, recurrent(keras.layers.Masking()(steps) if is_masked else steps))
+    model = ttf.compile(network, threads=threads)
+    for x in (floats(1, 1, 3), floats(5, 7, 3)):
+        x[0, 4:] = 0
+        assert_same([model(x)], [network(x).numpy()])
+    assert_whole(model, {"steps": x})
+
+
+def test_a_value_that_grows_is_left_to_the_vm():
+    def grows(x, count):
+        shapes = (tf.TensorShape([]), tf.TensorShape([None]))
+        return tf.while_loop(
+            lambda i, _: i < count, lambda i, v: (i + 1, tf.concat([v, x], 0)), (0, x), shapes
+        )[1]
+
+    model = ttf.compile(tf.function(grows, input_signature=[tf.TensorSpec([2]), COUNT]))
+    feeds = {"x": np.float32([1, 2]), "count": np.int32(2)}
+    assert model(**feeds).tolist() == [1, 2] * 3
+    assert not any(name.startswith("loop_") for name in calls_by_kernel(model, feeds))
