@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from .. import expr as ix
 from .. import loops, scalar
-from ..expr import Index, Shape
+from ..expr import Expr, Index, Shape
 from ..fuse import Kernel
 from . import tiles
 from .code import Lanes, Memory
@@ -74,9 +74,15 @@ class GemmSchedule(Schedule):
 
         terms = ix.estimate(ix.product(gemm.depth), 256)
         weight_bytes = terms * ix.estimate(self.columns) * item
-        self._plan_passes(cache // 8 // (tile.columns * item) if self.tiles != 1 else None)
+        # An operand in which each term is in another cache line uses the cache's sets unevenly.
+        is_scattered = len(gemm.depth) == 1 and self._steps()[0] != 1
+        most = cache // (32 if is_scattered else 8) // (tile.columns * item)
+        self._plan_passes(most if self.tiles != 1 else None)
+        self.packs = not gemm.is_packed and len(gemm.depth) == 1 and self.chunks != 1
         self.block: int | None
-        if weight_bytes <= machine.level1_bytes and self.passes == 1:
+        if self.packs:
+            self.block = _even_part(self.tiles, 32)  # many, to share the cost of packing
+        elif weight_bytes <= machine.level1_bytes and self.passes == 1:
             self.block = 1 if self.panels != 1 else None
         elif weight_bytes <= cache // 4:
             self.block = 4  # few, so that the result is written nearly in order
@@ -94,6 +100,13 @@ class GemmSchedule(Schedule):
         self.tasks = self.tiles * self.panels if self.by_panels else self.tiles
         vector_steps = ix.product(gemm.depth) * self.panels * tile.vectors // tile.spread
         self.cycles = (vector_steps + 8 * self.panels) * (ix.product(gemm.shape[:-1]) + 4) // 2
+
+    def _steps(self) -> tuple[Index, Index]:
+        """From one term to the next, in each operand."""
+        term = loops.positions(self.gemm.depth, "depth")[-1]
+        left, right = (0 if isinstance(term, int) else ix.stride(x, term) for x in (self.gemm.left, self.gemm.right))
+        assert left is not None and right is not None
+        return left, right
 
     def _plan_passes(self, most: int | None) -> None:
         """A pass of about `most` terms takes `together` runs, or one of the `chunks` of a run."""
@@ -125,6 +138,8 @@ class GemmSchedule(Schedule):
             self.partial = code.scratch(
                 (self.block or 1) * tile.rows * tile.vectors * tile.lanes, self.gemm.dtype
             )
+        if self.packs:
+            self.packed = code.scratch(self.chunk * tile.columns, self.gemm.dtype)
         for panel, begin, end in self._blocks(first, last):
             self.sharers = self._share_prefetching(end - begin)
             with (
@@ -135,6 +150,8 @@ class GemmSchedule(Schedule):
                     code.settle(i, n)
                     for i, n in zip(loops.unflatten(line, self.lines), self.lines, strict=True)
                 ]
+                if self.packs:
+                    self._pack(outer, panel, number)
                 for index, row, height in tiles.row_tiles(code, self.rows, tile.rows, start, stop):
                     slot = line * self.tiles_in_line + index - begin
                     within = 0 if isinstance(self.rows, int) else row - index * tile.rows
@@ -186,44 +203,57 @@ class GemmSchedule(Schedule):
             else:
                 tiles.save(code, sums, self.partial, saved)
 
+    def _terms(self, number: Index) -> tuple[Index, Index]:
+        """Where in a run a pass starts, and how many terms it takes."""
+        run, offset = self.gemm.depth[-1], number % self.chunks * self.chunk
+        is_whole = self.chunks == 1 or (isinstance(run, int) and run % self.chunk == 0)
+        return offset, self.chunk if is_whole else self.code.settle(ix.least(run - offset, self.chunk))
+
+    def _right(self, place: dict[Expr, Index], panel: Index) -> Stream:
+        gemm, tile, masks = self.gemm, self.gemm.tile, None
+        if not gemm.is_packed and self.columns % tile.columns != 0:
+            left_over = (self.columns - panel * tile.columns - k * tile.lanes for k in range(tile.vectors))
+            masks = [self.code.lanes(tile.lanes, ix.least(count, tile.lanes)).mask for count in left_over]
+        start = scalar.substitute(gemm.right, place | {PANEL: panel})
+        return Stream(self.operands.inputs[1], tile.starts(start), self._steps()[1], masks)
+
+    def _pack(self, outer: list[Index], panel: Index, number: Index) -> None:
+        """Copy the pass's part of the panel. In place, its rows may all compete for a few of the cache's sets."""
+        gemm, (offset, terms) = self.gemm, self._terms(number)
+        first = (*outer, *[0] * len(self.line), 0)
+        right = self._right(loops.at(gemm.shape, first) | loops.at(gemm.depth, [offset], "depth"), panel)
+        tiles.pack(self.code, gemm.tile, right, terms, self.packed)
+
     def _pass(
         self, sums: Accumulators, places: Sequence[Shape], panel: Index, number: Index, slot: Index
     ) -> None:
         code, gemm, tile = self.code, self.gemm, self.gemm.tile
         *window, run = gemm.depth
-        offset = number % self.chunks * self.chunk
-        is_whole = self.chunks == 1 or (isinstance(run, int) and run % self.chunk == 0)
-        terms = self.chunk if is_whole else code.settle(ix.least(run - offset, self.chunk))
-        term = loops.positions(gemm.depth, "depth")[-1]
-        left_step, right_step = (
-            0 if isinstance(term, int) else ix.stride(x, term) for x in (gemm.left, gemm.right)
-        )
-        assert left_step is not None and right_step is not None
-        masks = None
-        if not gemm.is_packed and self.columns % tile.columns != 0:
-            left_over = (self.columns - panel * tile.columns - k * tile.lanes for k in range(tile.vectors))
-            masks = [code.lanes(tile.lanes, ix.least(count, tile.lanes)).mask for count in left_over]
-
+        offset, terms = self._terms(number)
         with code.loop(ix.least(self.together, ix.product(window))) as inner:
             taps = loops.unflatten(number // self.chunks * self.together + inner, window)
             depth = loops.at(gemm.depth, [*taps, offset], "depth")
             at = [loops.at(gemm.shape, (*place, 0)) | depth for place in places[: len(sums)]]
-            left = Stream(
-                self.operands.inputs[0], [scalar.substitute(gemm.left, place) for place in at], left_step
-            )
-            start = scalar.substitute(gemm.right, at[0] | {PANEL: panel})
-            right = Stream(
-                self.operands.inputs[1],
-                [start + k * tile.lanes for k in range(tile.vectors)],
-                right_step,
-                masks,
-            )
-            ahead = [self._ahead(right.memory, start, inner, slot)] if self.prefetches else []
+            starts = [scalar.substitute(gemm.left, place) for place in at]
+            left, right = Stream(self.operands.inputs[0], starts, self._steps()[0]), self._right(at[0], panel)
+            ahead = [self._ahead(right.memory, right.starts[0], inner, slot)] if self.prefetches else []
             if self._prefetches_rows(left):
                 ahead.append(Stream(left.memory, [left.starts[-1] + run], len(sums)))
+            if self.chunks != 1:
+                ahead += self._next_chunk(left, right, slot)
+            if self.packs:
+                right = Stream(self.packed, tile.starts(0), tile.columns)
             for done, count in self._stages(terms, places[len(sums) :], panel):
                 moved = [stream.after(done) for stream in ahead]
                 tiles.accumulate(code, tile, sums, left.after(done), right.after(done), count, moved)
+
+    def _next_chunk(self, left: Stream, right: Stream, slot: Index) -> list[Stream]:
+        """The hardware does not fetch ahead in an operand whose terms lie far apart, as in a weight's gradient."""
+        tile = self.gemm.tile
+        found = [] if left.step == 1 else [Stream(left.memory, left.starts[-1:], left.step)]
+        if not self.gemm.is_packed:
+            found.append(Stream(right.memory, [right.starts[0] + slot % tile.vectors * tile.lanes], right.step))
+        return [stream.after(self.chunk) for stream in found]
 
     def _prefetches_rows(self, left: Stream) -> bool:
         """Whether the next tile's rows follow on from this one's, and are likely not to be cached."""

@@ -36,6 +36,10 @@ class Tile:
     def columns(self) -> int:
         return self.vectors * self.lanes // self.spread
 
+    def starts(self, first: Index) -> list[Index]:
+        """Of one row's vectors."""
+        return [first + k * self.lanes for k in range(self.vectors)]
+
 
 @dataclass(frozen=True)
 class Product:
@@ -143,6 +147,13 @@ class Stream:
         return replace(self, starts=[start + terms * self.step for start in self.starts])
 
 
+def pack(code: Code, tile: Tile, right: Stream, terms: Index, panel: Memory) -> None:
+    right = _settled(code, right)
+    with code.loop(terms) as term:
+        for place, value in zip(tile.starts(term * tile.columns), _load(code, tile, right, term), strict=True):
+            code.store(panel, place, value, tile.lanes)
+
+
 def accumulate(
     code: Code,
     tile: Tile,
@@ -188,15 +199,16 @@ def _settled(code: Code, stream: Stream) -> Stream:
     return Stream(stream.memory, starts, stream.step, stream.masks)
 
 
+def _load(code: Code, tile: Tile, right: Stream, term: Index) -> list[Value]:
+    pairs = zip(right.starts, right.masks or [None] * tile.vectors, strict=True)
+    return [code.load(right.memory, start + term * right.step, tile.lanes, mask) for start, mask in pairs]
+
+
 def _step(
     code: Code, tile: Tile, sums: Accumulators, left: Stream, right: Stream, term: Index, count: int
 ) -> None:
     dtype, lanes = left.memory.dtype, tile.lanes
-    masks = right.masks or [None] * tile.vectors
-    weights = [
-        code.hold(code.load(right.memory, start + term * right.step, lanes, mask), dtype, lanes)
-        for start, mask in zip(right.starts, masks, strict=True)
-    ]
+    weights = [code.hold(value, dtype, lanes) for value in _load(code, tile, right, term)]
     mask = code.lanes(tile.spread, count).mask
     for start, row in zip(left.starts, sums, strict=True):
         value = code.load(left.memory, start + term * left.step, tile.spread, mask)
