@@ -68,3 +68,16 @@ def test_every_kernel_is_generated(name, dtype, batch_is_known):
     found = kinds(compiler.compile_module(mod, compiler.resolve_target("llvm"), compiler.Options()))
     assert set(found) <= {*PRODUCTS, "map"}
     assert np.isin(found, [*PRODUCTS]).sum() >= products
+
+
+def test_an_unpadded_convolution_of_unknown_size_keeps_its_epilogue():
+    weights, x = np.full((3, 3, 6, 8), 0.5, "float32"), np.arange(-90, 90, dtype="float32").reshape(1, 6, 5, 6)
+
+    @tf.function(input_signature=[tf.TensorSpec([None, None, None, 6], name="x")], autograph=False)
+    def layer(x):
+        return tf.nn.relu(tf.nn.conv2d(x, weights, 2, "VALID") + 1)
+
+    model = ttf.compile(layer)
+    np.testing.assert_array_equal(model(x), layer(x))
+    (kernel,) = (kernel for kernel in model.profile({"x": x}, repeat=1) if kernel.nodes)
+    assert {"Conv2D", "Relu"} <= set(kernel.nodes)

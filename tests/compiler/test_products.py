@@ -114,6 +114,17 @@ def test_winograd(seed):
     assert_close(load(compiled)(x, residual), expected + residual, 6e-6)
 
 
+@pytest.mark.parametrize(
+    ("size", "dilations", "labels"), [((24, 32), (2, 2), ""), ((29, 37), (3, 2), ""), ((5, 2), (2, 4), "nhw")]
+)
+def test_dilated_winograd(size, dilations, labels):
+    rng, padding = np.random.default_rng(0), [(step, step) for step in dilations]
+    x, w = random(rng, (2, *size, 64)), random(rng, (3, 3, 64, 72))
+    compiled = build(lambda _, image: conv(image, const(w), (1, 1), dilations, padding), [x], [labels])
+    assert kinds(compiled) == ["winograd"]
+    assert_close(load(compiled)(x), convolve(x, w, (1, 1), dilations, padding), 6e-6)
+
+
 def test_winograd_can_be_turned_off():
     x, w = np.ones((1, 16, 16, 64), "float32"), np.ones((3, 3, 64, 64), "float32")
     compiled = build(lambda _, x: conv(x, const(w), (1, 1), (1, 1), [(0, 0)] * 2), [x], winograd=False)

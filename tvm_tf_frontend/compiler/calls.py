@@ -69,7 +69,12 @@ class _Writer:
                 value = self._tensor(node)
                 if not tvm_ffi.structural_equal(value.ty, var.ty):
                     # The memory planner knows that this is a view. It is given a ShapeExpr, so 0 means 0.
-                    value = tvm.ir.Call("relax.reshape", [value, var.ty.shape], ret_ty=var.ty)
+                    shape = (
+                        relax.ShapeExpr([*map(dims.to_tir, node.shape)])
+                        if var.ty.shape is None
+                        else var.ty.shape
+                    )
+                    value = tvm.ir.Call("relax.reshape", [value, shape], ret_ty=var.ty)
                 self.bindings.append(relax.VarBinding(var, value))
         if opaque.binding is not None:
             self.bindings.append(opaque.binding)

@@ -80,6 +80,11 @@ class Reshape(Node):
 
 
 @dataclass(eq=False, repr=False)
+class Recast(Reshape):
+    """Each dim has been checked to equal the input's, though that cannot be proved."""
+
+
+@dataclass(eq=False, repr=False)
 class Assemble(Node):
     """Inputs that together fill the tensor: each begins at its offsets, and advances by `steps`."""
 

@@ -9,7 +9,7 @@ from tvm import relax, tirx
 
 from . import dims, graph, loops, ops, parse, scalar
 from .expr import Expr, Index, Shape
-from .graph import Constant, Given, Graph, Map, Node, Opaque, Overwrite
+from .graph import Constant, Given, Graph, Map, Node, Opaque, Overwrite, Recast
 
 _KERNEL, _IN_PLACE = "relax.call_tir", "relax.call_tir_inplace"
 _NEVER_FUSED = 8  # Relax's OpPatternKind::kOpaque
@@ -85,18 +85,25 @@ class Lifter:
     def _match(self, binding: relax.MatchCast) -> Node | None:
         """Check only the shape, so that the tensor need not be computed before the check."""
         source, ty = self.values.get(binding.value), binding.ty
-        known = source is not None and _is_typed(ty) and not isinstance(source, Given)
-        if source is None or not known or (len(source.shape), source.dtype) != (ty.ndim, str(ty.dtype)):
+        if source is None or isinstance(source, Given) or not isinstance(ty, relax.TensorType):
             return None
-        if 0 in self._shape(ty):
+        if (len(source.shape), source.dtype, None) != (ty.ndim, str(ty.dtype), ty.vdevice):
             return None
-        if not all(map(dims.same, source.shape, self._shape(ty))):
-            wanted = relax.ShapeType(list(ty.shape.values))
-            # By name, since VMShapeLower overlooks the dims of a shape that is matched directly.
-            shape = relax.Var("shape", binding.value.ty.shape.ty)
-            self._opaque(relax.VarBinding(shape, binding.value.ty.shape), shape)
-            self._opaque(relax.MatchCast(relax.Var("shape", wanted), shape, wanted), shape)
-        return graph.reshape(source, self._shape(ty))
+        if ty.shape is None:
+            return source
+        if not _is_typed(ty) or 0 in (shape := self._shape(ty)):
+            return None
+        if all(map(dims.same, source.shape, shape)):
+            return graph.reshape(source, shape)
+        actual, wanted = (
+            relax.ShapeExpr([*map(dims.to_tir, source.shape)]),
+            relax.ShapeType(list(ty.shape.values)),
+        )
+        # By name, since VMShapeLower overlooks the dims of a shape that is matched directly.
+        named = relax.Var("shape", actual.ty)
+        self._opaque(relax.VarBinding(named, actual), named)
+        self._opaque(relax.MatchCast(relax.Var("shape", wanted), named, wanted), named)
+        return Recast(shape, source.dtype, (source,))
 
     def _value(self, binding: relax.VarBinding) -> Node | None:
         value, ty = binding.value, binding.var.ty

@@ -10,21 +10,45 @@ import numpy as np
 from . import dims, graph, loops, ops, scalar
 from . import expr as ix
 from .expr import Expr, Index
-from .graph import Assemble, Constant, Conv, ConvTranspose, Graph, Map, MatMul, Node, Reshape, compute, read
+from .graph import (
+    Assemble,
+    Constant,
+    Conv,
+    ConvTranspose,
+    Graph,
+    Map,
+    MatMul,
+    Node,
+    Recast,
+    Reshape,
+    compute,
+    read,
+)
 
 Readers = Counter[Node]
 
 
 def simplify(nodes: Graph) -> Graph:
-    for rules in ([_drop_copy, _sink_transpose], [_drop_copy, _fold_padding, _fold_affine, _split_phases]):
-        nodes = graph.rewrite(nodes, first_of(rules))
-    return nodes
+    nodes = graph.rewrite(nodes, first_of([_rename_dims, _drop_copy, _sink_transpose]))
+    return graph.rewrite(nodes, first_of([_drop_copy, _fold_padding, _fold_affine, _split_phases]))
 
 
 def first_of(
     rules: Sequence[Callable[[Any, Readers], Node | None]],
 ) -> Callable[[Node, Readers], Node | None]:
     return lambda node, readers: next(filter(None, (rule(node, readers) for rule in rules)), None)
+
+
+def _rename_dims(node: Node, readers: Readers) -> Node | None:
+    """Compute a tensor with the dims that its readers know it by, so that they can be fused with it."""
+    if not isinstance(node, Recast) or readers[source := node.inputs[0]] != 1:
+        return None
+    if any(a != b and int in (type(a), type(b)) for a, b in zip(node.shape, source.shape, strict=True)):
+        return None
+    if isinstance(source, Map):
+        renamed = compute(node.shape, lambda *i: graph.element_of(source, i))
+        return replace(renamed, names=source.names)
+    return replace(source, shape=node.shape) if isinstance(source, Conv) else None
 
 
 def _drop_copy(node: Node, readers: Readers) -> Node | None:

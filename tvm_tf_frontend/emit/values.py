@@ -1,6 +1,6 @@
 """What flows along a graph's edges while it is converted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +29,7 @@ class Tensor:
     partly_known: tuple[Dim | None, ...] | None = None
     # For an element of a list that was made from a tensor: that tensor, and the position in it.
     row_of: tuple["Tensor", Dim] | None = None
+    phases: "Phases | None" = None
 
     @property
     def rank(self) -> int:
@@ -65,6 +66,15 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Phases:
+    """Says that a tensor is SpaceToBatch of `whole(paddings)`, with these steps along these axes."""
+
+    steps: dict[int, Any]
+    paddings: Sequence[Sequence[Dim]]
+    whole: Callable[[Sequence[Sequence[Dim]]], Tensor]
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ moved to the top of the window, so nothing is computed twice except where one th
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from .. import expr as ix
@@ -85,9 +86,16 @@ def _joins(stages: list[Kernel], kernel: Kernel, machine: Machine) -> bool:
     is_large = _bytes(image, 1) > machine.level2_bytes // 2
     return (
         is_large
+        and _window_bytes(chain) <= machine.level2_bytes * 5 // 8
         and weights <= machine.level2_bytes // 4
         and all(ix.estimate(k.domain[2]) >= 24 for k in chain)
     )
+
+
+def _window_bytes(chain: list[Kernel]) -> int:
+    """The least that must stay cached: the rows of each image that one row of the next stage reads."""
+    links = ((before.output, _reach(stage, before.output)) for before, stage in pairwise(chain))
+    return sum((reach.high - reach.low + 1) * _bytes(image, 2) for image, reach in links if reach)
 
 
 def _bytes(node: Node, skipped: int) -> int:

@@ -96,7 +96,7 @@ class GemmSchedule(Schedule):
         left_bytes = ix.estimate(gemm.inputs[0].size, 1) * item
         is_wide = weight_bytes > (left_bytes if isinstance(self.tiles, int) else max(left_bytes, cache // 4))
         self.by_panels = is_wide and self.panels != 1 and not by_rows
-        self.turns_back = gemm.trip != 0 and self.by_panels and self.tiles == 1 and weight_bytes > cache // 2
+        self.turns_back = gemm.trip != 0 and self.by_panels and weight_bytes > cache // 2
         self.tasks = self.tiles * self.panels if self.by_panels else self.tiles
         vector_steps = ix.product(gemm.depth) * self.panels * tile.vectors // tile.spread
         self.cycles = (vector_steps + 8 * self.panels) * (ix.product(gemm.shape[:-1]) + 4) // 2
@@ -104,7 +104,9 @@ class GemmSchedule(Schedule):
     def _steps(self) -> tuple[Index, Index]:
         """From one term to the next, in each operand."""
         term = loops.positions(self.gemm.depth, "depth")[-1]
-        left, right = (0 if isinstance(term, int) else ix.stride(x, term) for x in (self.gemm.left, self.gemm.right))
+        left, right = (
+            0 if isinstance(term, int) else ix.stride(x, term) for x in (self.gemm.left, self.gemm.right)
+        )
         assert left is not None and right is not None
         return left, right
 
@@ -160,12 +162,6 @@ class GemmSchedule(Schedule):
     def _blocks(self, first: Index, last: Index) -> Iterator[tuple[Index, Index, Index]]:
         """(panel, first tile, last tile) for the tasks, a block at a time."""
         code, count = self.code, self.tiles
-        if self.turns_back:
-            # Every other trip starts where the last one ended, with the weights that are still cached.
-            with code.loop(last - first) as step:
-                panel = first + step + self.gemm.trip % 2 * (last - first - 1 - 2 * step)
-                yield code.settle(panel, self.panels), 0, 1
-            return
         low, high = (0, count) if self.by_panels else (first, last)
         with code.loop(ix.ceil_div(high - low, self.block) if self.block else 1) as block:
             begin = low + block * (self.block or 0)
@@ -174,8 +170,17 @@ class GemmSchedule(Schedule):
                 with code.loop(self.panels) as panel:
                     yield panel, code.settle(begin, count), code.settle(end, count + 1)
                 return
-            with code.rows(self.panels, count, first, last) as (panel, start, stop):
-                begin, end = ix.greatest(begin, start), ix.least(end, stop)
+            lowest, beyond = first // count, ix.ceil_div(last, count)
+            with code.between(lowest, beyond, self.panels) as panel:
+                if self.turns_back:
+                    # Every other trip starts where the last one ended, with weights that are still cached.
+                    turned = panel + self.gemm.trip % 2 * (lowest + beyond - 1 - 2 * panel)
+                    panel = code.settle(turned, self.panels)
+                if count != 1:
+                    begin, end = (
+                        ix.greatest(begin, first - panel * count),
+                        ix.least(end, last - panel * count),
+                    )
                 for _ in code.when(scalar.below(begin, end)):
                     yield panel, code.settle(begin, count), code.settle(end, count + 1)
 
@@ -218,7 +223,7 @@ class GemmSchedule(Schedule):
         return Stream(self.operands.inputs[1], tile.starts(start), self._steps()[1], masks)
 
     def _pack(self, outer: list[Index], panel: Index, number: Index) -> None:
-        """Copy the pass's part of the panel. In place, its rows may all compete for a few of the cache's sets."""
+        """Copy the pass's part of the panel. In place, its rows may compete for a few of the cache's sets."""
         gemm, (offset, terms) = self.gemm, self._terms(number)
         first = (*outer, *[0] * len(self.line), 0)
         right = self._right(loops.at(gemm.shape, first) | loops.at(gemm.depth, [offset], "depth"), panel)
@@ -248,11 +253,13 @@ class GemmSchedule(Schedule):
                 tiles.accumulate(code, tile, sums, left.after(done), right.after(done), count, moved)
 
     def _next_chunk(self, left: Stream, right: Stream, slot: Index) -> list[Stream]:
-        """The hardware does not fetch ahead in an operand whose terms lie far apart, as in a weight's gradient."""
+        """The hardware does not fetch ahead where the terms lie far apart, as in a weight's gradient."""
         tile = self.gemm.tile
         found = [] if left.step == 1 else [Stream(left.memory, left.starts[-1:], left.step)]
         if not self.gemm.is_packed:
-            found.append(Stream(right.memory, [right.starts[0] + slot % tile.vectors * tile.lanes], right.step))
+            found.append(
+                Stream(right.memory, [right.starts[0] + slot % tile.vectors * tile.lanes], right.step)
+            )
         return [stream.after(self.chunk) for stream in found]
 
     def _prefetches_rows(self, left: Stream) -> bool:

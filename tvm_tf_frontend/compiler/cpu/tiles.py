@@ -150,7 +150,9 @@ class Stream:
 def pack(code: Code, tile: Tile, right: Stream, terms: Index, panel: Memory) -> None:
     right = _settled(code, right)
     with code.loop(terms) as term:
-        for place, value in zip(tile.starts(term * tile.columns), _load(code, tile, right, term), strict=True):
+        for place, value in zip(
+            tile.starts(term * tile.columns), _load(code, tile, right, term), strict=True
+        ):
             code.store(panel, place, value, tile.lanes)
 
 

@@ -32,6 +32,8 @@ class Winograd(Scheduled):
 
     patch: int
     margins: tuple[int, ...]
+    # A patch takes every so many pixels.
+    dilations: tuple[int, ...]
     tile: Tile
     # Patches that are transformed together.
     block: int
@@ -47,14 +49,14 @@ class Winograd(Scheduled):
 def lower(conv: Conv, machine: Machine) -> Winograd | None:
     """The convolution as a Winograd one, if it can be and that is faster."""
     image, weights = conv.inputs
-    plain = conv.strides == conv.dilations == (1, 1) and conv.groups == 1 and conv.dtype == "float32"
+    plain = conv.strides == (1, 1) and conv.groups == 1 and conv.dtype == "float32"
     if not plain or not isinstance(weights, Constant) or weights.shape[:2] != (3, 3):
         return None
     channels, columns = (ix.estimate(size) for size in weights.shape[2:])
     patch = min((1, 2, 4), key=lambda patch: _cycles(conv, patch, machine))
     if patch == 1 or min(channels, columns) < 16:
         return None
-    places, patches = (patch + 2) ** 2, _patches(conv.shape, patch)
+    places, patches = (patch + 2) ** 2, ix.product(_grid(conv, patch))
     # Weights that stay in the cache leave little room. Others are read again for each block.
     block = 18 if places * channels * columns * 4 <= machine.level2_bytes * 0.6 else 42
     if isinstance(patches, int):
@@ -74,11 +76,13 @@ def lower(conv: Conv, machine: Machine) -> Winograd | None:
         ("winograd", patch, tile.columns), (panels, places, channels * tile.columns), transform
     )
     margins = tuple(before for before, _ in conv.padding)
-    return Winograd(conv.shape, conv.dtype, (image, packed), patch, margins, tile, block)
+    return Winograd(conv.shape, conv.dtype, (image, packed), patch, margins, conv.dilations, tile, block)
 
 
-def _patches(shape: Sequence[Index], patch: int) -> Index:
-    return shape[0] * ix.product(dims.size(ix.ceil_div(size, patch)) for size in shape[1:3])
+def _grid(conv: Conv | Winograd, patch: int) -> list[Index]:
+    """The images, and the patches down and across each. Those of a dilated convolution interleave."""
+    pairs = zip(conv.shape[1:3], conv.dilations, strict=True)
+    return [conv.shape[0], *(dims.size(ix.ceil_div(size, patch * step)) * step for size, step in pairs)]
 
 
 def _row_length(channels: int) -> int:
@@ -90,8 +94,10 @@ def _cycles(conv: Conv, patch: int, machine: Machine) -> float:
     """Patch 1 is the plain convolution. A small image does not pay for reading larger weights."""
     channels, columns = (ix.estimate(size) for size in conv.inputs[1].shape[2:])
     places, lanes = (patch + 2) ** 2, machine.lanes("float32")
+    steps = conv.dilations if patch > 1 else (1, 1)
     count = ix.estimate(conv.shape[0], 2) * math.prod(
-        math.ceil(ix.estimate(n) / patch) for n in conv.shape[1:3]
+        math.ceil(ix.estimate(n) / patch / step) * step
+        for n, step in zip(conv.shape[1:3], steps, strict=True)
     )
     products = count * places * channels * math.ceil(columns / lanes) / 1.8
     transforms = 0 if patch == 1 else count * places * 6 * (channels + columns) / lanes
@@ -146,7 +152,7 @@ class WinogradSchedule(Schedule):
         assert isinstance(kernel.anchor, Winograd)
         self.conv = conv = kernel.anchor
         self.side = conv.patch + 2
-        self.grid = (conv.shape[0], *(ix.ceil_div(size, conv.patch) for size in conv.shape[1:3]))
+        self.grid = _grid(conv, conv.patch)
         self.patches = ix.product(self.grid)
         # An unknown number of patches is shared evenly among blocks that may be half as large again.
         self.capacity = conv.block if isinstance(self.patches, int) else conv.block * 3 // 2
@@ -180,17 +186,22 @@ class WinogradSchedule(Schedule):
                     self._transform_result(self._corner(block * size + k), k, panel)
 
     def _corner(self, number: Index) -> list[Index]:
-        image, y, x = loops.unflatten(self.code.settle(number, self.patches), self.grid)
-        return [self.code.settle(index) for index in (image, y * self.conv.patch, x * self.conv.patch)]
+        image, *cell = loops.unflatten(self.code.settle(number, self.patches), self.grid)
+        pairs = zip(cell, self.conv.dilations, strict=True)
+        pixel = [i // step * step * self.conv.patch + i % step for i, step in pairs]
+        return [self.code.settle(index) for index in (image, *pixel)]
 
     def _transform_image(self, corner: list[Index], k: Index) -> None:
         code, conv, side = self.code, self.conv, self.side
         matrix, shape, width = _matrices(conv.patch)[2], conv.inputs[0].shape, conv.tile.lanes
         image, top, left = corner[0], corner[1] - conv.margins[0], corner[2] - conv.margins[1]
+        down, across = conv.dilations
         for channel, lanes in code.vectors(self.channels, [width], narrow=False):
             whole = Lanes(lanes.axis, width)
             with code.loop(side) as i:
-                places = [(image, top + i, left + j, channel + lanes.axis) for j in range(side)]
+                places = [
+                    (image, top + i * down, left + j * across, channel + lanes.axis) for j in range(side)
+                ]
                 loads = (
                     scalar.load(self.operands.inputs[0], [loops.flatten(p, shape)], "float32") for p in places
                 )
@@ -229,6 +240,7 @@ class WinogradSchedule(Schedule):
     def _transform_result(self, corner: list[Index], k: Index, panel: Index) -> None:
         code, conv, side, tile = self.code, self.conv, self.side, self.conv.tile
         matrix, width, (image, top, left) = _matrices(conv.patch)[0], tile.lanes, corner
+        (height, breadth), (down, across) = conv.shape[1:3], conv.dilations
         remaining = conv.shape[3] - panel * tile.columns
         count = tile.columns if conv.shape[3] % tile.columns == 0 else ix.least(remaining, tile.columns)
         for column, lanes in code.vectors(count, [width], narrow=False):
@@ -237,16 +249,15 @@ class WinogradSchedule(Schedule):
                 start = j * self.result_plane + k * tile.columns + column
                 values = self._get(self.products, start, side * self.result_plane, whole)
                 self._put(self.half_done, j * width, side * width, _collect(matrix, values), whole)
-            with code.loop(
-                conv.patch if conv.shape[1] % conv.patch == 0 else ix.least(conv.shape[1] - top, conv.patch)
-            ) as i:
+            rows = ix.least(ix.ceil_div(height - top, down), conv.patch)
+            with code.loop(conv.patch if height % (conv.patch * down) == 0 else rows) as i:
                 values = self._get(self.half_done, i * side * width, width, whole)
                 for j, value in enumerate(
                     [code.hold(code.value(x, whole), "float32", width) for x in _collect(matrix, values)]
                 ):
-                    fits = j == 0 or conv.shape[2] % conv.patch == 0
-                    for _ in code.when(scalar.TRUE if fits else scalar.below(left + j, conv.shape[2])):
-                        place = (image, top + i, left + j, panel * tile.columns + column)
+                    fits = (j == 0 and across == 1) or breadth % (conv.patch * across) == 0
+                    for _ in code.when(scalar.TRUE if fits else scalar.below(left + j * across, breadth)):
+                        place = (image, top + i * down, left + j * across, panel * tile.columns + column)
                         self.epilogue.store(code, [Results(value, place, lanes)])
 
     def _get(self, memory: Memory, start: Index, step: int, lanes: Lanes) -> list[Expr]:
