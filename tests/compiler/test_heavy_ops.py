@@ -71,7 +71,10 @@ def test_every_kernel_is_generated(name, dtype, batch_is_known):
 
 
 def test_an_unpadded_convolution_of_unknown_size_keeps_its_epilogue():
-    weights, x = np.full((3, 3, 6, 8), 0.5, "float32"), np.arange(-90, 90, dtype="float32").reshape(1, 6, 5, 6)
+    weights, x = (
+        np.full((3, 3, 6, 8), 0.5, "float32"),
+        np.arange(-90, 90, dtype="float32").reshape(1, 6, 5, 6),
+    )
 
     @tf.function(input_signature=[tf.TensorSpec([None, None, None, 6], name="x")], autograph=False)
     def layer(x):

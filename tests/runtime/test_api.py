@@ -49,7 +49,7 @@ def test_weights_in_loops_are_saved_after_the_code(recurrent, tmp_path):
         assert_allclose(model(value), truth, atol=1e-5)
 
     (product,) = [k for k in model.profile({"x": X}) if any("product" in node for node in k.nodes)]
-    assert product.calls >= 4
+    assert product.name.startswith("loop_") and product.calls == 1
 
 
 @pytest.mark.parametrize("bound", [0, 1, 2])

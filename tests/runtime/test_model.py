@@ -4,6 +4,7 @@ import copy
 import itertools
 import os
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +15,7 @@ from tvm import relax, tirx
 
 import tvm_tf_frontend as ttf
 from tvm_tf_frontend.errors import CHECK_CLOSE, CHECK_OPEN
-from tvm_tf_frontend.runtime import threads
+from tvm_tf_frontend.runtime import tensors, threads
 from tvm_tf_frontend.runtime.interface import TensorSpec
 from tvm_tf_frontend.runtime.library import LARGE
 
@@ -92,6 +93,33 @@ def test_a_copy_takes_the_state_along_and_a_saved_model_does_not(accumulator, tm
         assert twin([0, 0])[0] == 100
     assert accumulator([0, 0])[0] == 103
     assert ttf.load(tmp_path / "model.so")([0, 0])[0] == 100
+
+
+@pytest.mark.parametrize("offset", [0, 4, 16, 48])
+def test_a_large_input_is_read_where_it_is(offset):
+    """TVM's own kernel for `cumsum`, and ours for the rest, on any alignment that an array can have."""
+
+    def body(bb, x, total):
+        return [x, bb.emit(relax.op.cumsum(x, 0)), bb.emit(relax.op.add(x, total)), x]
+
+    size, outputs = 1 << 16, [vector(name, 1 << 16) for name in ("same", "sums", "more")]
+    model = ttf.build(module(body, [vector("x", size)], outputs, {"last": np.zeros(size, np.float32)}))
+    assert model.manifest.borrows_inputs
+    x = tensors.aligned_bytes(4 * size + offset)[offset:].view(np.float32)
+    for value, last in ((1, 0), (2, 1)):
+        x[:] = value
+        same, sums, more = model(x)
+        assert not np.shares_memory(same, x) and (same == value).all() and (more == value + last).all()
+        np.testing.assert_array_equal(sums, np.cumsum(x))
+
+
+def test_a_large_input_is_neither_copied_nor_kept():
+    model, x = adder(np.ones(1 << 16)), np.ones(1 << 16, np.float32)
+    assert (model(x) == 2).all()
+    watched = weakref.ref(x)
+    del x
+    assert watched() is None
+    assert model._idle[0]._stages[0].memory.numel() == 0
 
 
 def test_running_out_of_memory_is_an_error():

@@ -29,7 +29,8 @@ def to_library(compiled: Compiled, interface: Interface, target: Target) -> Libr
     triple = host.attrs.get("mtriple") or codegen.llvm_get_system_triple()
     device = "cuda" if target.kind.name == "cuda" else "cpu"
     machine = Machine.needed_by(str(triple), codegen.llvm_get_cpu_features(host), device)
-    manifest = Manifest(interface, json.loads(str(target)), machine, compiled.kernels, native.tvm_version())
+    described = interface, json.loads(str(target)), machine, compiled.kernels, native.tvm_version()
+    manifest = Manifest(*described, borrows_inputs=compiled.borrows_inputs)
     weights = [tensors.as_array(weight) for weight in compiled.weights]
     code = partial(_link, _objects(compiled.executable.mod, host), machine.architecture, compiled.gpu_code)
     worth_linking = len(compiled.kernels) > _KERNELS_WORTH_LINKING and _linker(machine.architecture)

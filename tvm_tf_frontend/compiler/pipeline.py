@@ -30,6 +30,7 @@ class Compiled:
     gpu_code: Object | None = None
     # The large constants. The executable asks for them by calling `get_params`.
     weights: tuple[tvm.runtime.Tensor, ...] = ()
+    borrows_inputs: bool = False
 
 
 def compile_module(mod: tvm.IRModule, target: tvm.target.Target, options: Options) -> Compiled:
@@ -38,6 +39,7 @@ def compile_module(mod: tvm.IRModule, target: tvm.target.Target, options: Option
     backend = Backend(target, options)
     with target:
         mod, kernels = generate_kernels(mod, gpu or backend)
+        borrows_inputs = not gpu and not any("inplace" in name for name in _operators(mod))
         mod = _lower_for_vm(mod, gpu, kernels)
     mod, weights = storage.detach_weights(mod)
     builder = relax.ExecBuilder()
@@ -45,7 +47,8 @@ def compile_module(mod: tvm.IRModule, target: tvm.target.Target, options: Option
     others = {name: f for name, f in mod.functions_items() if isinstance(f, tirx.PrimFunc)}
     library = backend.link(kernels, others)
     linked = tvm.get_global_func("relax.VMLink")(builder, target, library, [], {})
-    return Compiled(relax.VMExecutable(linked), kernels, gpu.compile() if gpu else None, tuple(weights))
+    gpu_code = gpu.compile() if gpu else None
+    return Compiled(relax.VMExecutable(linked), kernels, gpu_code, tuple(weights), borrows_inputs)
 
 
 def generate_kernels(mod: tvm.IRModule, backend: Backend | GpuBackend) -> tuple[tvm.IRModule, Kernels]:
@@ -128,8 +131,12 @@ def _lower_for_vm(mod: tvm.IRModule, gpu: GpuBackend | None, kernels: Kernels) -
 def _needs_dispatch(mod: tvm.IRModule) -> bool:
     """The passes that handle these operators are in Python, and slow on a large module."""
     special = {"sort", "argsort", "topk", "cumsum", "cumprod", "bucketize", "multinomial_from_uniform"}
+    return any(name.removeprefix("relax.") in special for name in _operators(mod))
+
+
+def _operators(mod: tvm.IRModule) -> set[str]:
     callees = (call.op for call in _mentioned(mod.functions.values(), tvm.ir.Call))
-    return any(isinstance(op, tvm.ir.Op) and op.name.removeprefix("relax.") in special for op in callees)
+    return {op.name for op in callees if isinstance(op, tvm.ir.Op)}
 
 
 def _without_unused(functions: dict[Any, Any]) -> dict[Any, Any]:

@@ -46,6 +46,8 @@ class Manifest:
     kernels: dict[str, dict[str, Any]]
     tvm_version: str
     format: int = FORMAT
+    # Whether the code can read an array where NumPy keeps it, and never writes to one.
+    borrows_inputs: bool = False
 
 
 class Library:
@@ -164,6 +166,7 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
         kernels=fields["kernels"],
         tvm_version=fields["tvm_version"],
         format=fields["format"],
+        borrows_inputs=fields.get("borrows_inputs", False),
     )
 
 

@@ -27,6 +27,7 @@ class Program:
         self.inputs = Inputs(self.interface.inputs)
         self.threads = thread_count
         self.on_gpu = library.manifest.machine.device != "cpu"
+        self.borrows_inputs = library.manifest.borrows_inputs
         self.device = tvm_ffi.device(library.manifest.machine.device, 0)
         self.weights = [tensors.as_tensor(weight) for weight in library.weights]
         if self.on_gpu:
@@ -47,7 +48,7 @@ class Program:
 
 
 class _Stage:
-    """Where an input is copied to, since kernels need it aligned and contiguous. It only ever grows."""
+    """Where an input is copied to, unless the kernels can read it where it is. It only ever grows."""
 
     def __init__(self, spec: TensorSpec, device: tvm_ffi.Device) -> None:
         self._spec, self._device = spec, device
@@ -55,6 +56,11 @@ class _Stage:
         self.shape: tuple[int, ...] | None = None  # of `array`, while there is one
         self.array = np.empty(0)
         self._grow(0)
+
+    def is_needless(self, array: np.ndarray) -> bool:
+        """To copy a small array takes less time than to wrap it. DLPack takes none that is read-only."""
+        is_plain = array.dtype == self.dtype != object and array.flags.c_contiguous and array.flags.writeable
+        return array.nbytes >= LARGE and is_plain and array.ctypes.data % tensors.NUMPY_ALIGNMENT == 0
 
     def fill(self, value: Value) -> Any:
         if self._spec.dtype == "string":
@@ -64,7 +70,9 @@ class _Stage:
             self._grow(1 << (size - 1).bit_length())
         tensor = tensors.view(self.memory, value.shape, self._spec.dtype)
         if self._bytes is not None:
-            self.array, self.shape = np.ndarray(value.shape, self.dtype, self._bytes), value.shape
+            self.array = np.ndarray(value.shape, self.dtype, self._bytes)
+            # The next large array may not need a copy.
+            self.shape = value.shape if size < LARGE else None
             self.array[...] = value
         elif size:
             if isinstance(value, np.ndarray):
@@ -85,6 +93,7 @@ class Session:
         self._main = program.host.serving(self.vm["main"]) if program.host else self.vm["main"]
         self._stages = [_Stage(spec, program.device) for spec in program.interface.inputs]
         self._arguments: list[Any] = []
+        self._borrowed: list[tvm_ffi.Tensor] = []
         self._results_stay_on_gpu = False
         self._outputs = program.interface.outputs
         self._plain = not program.on_gpu and not any(o.dtype in _NEED_CONVERTING for o in self._outputs)
@@ -119,20 +128,34 @@ class Session:
             return self._handed_over(results, [*state, *new_state]), new_state
         except Exception as error:
             raise _run_error(error) from None
+        finally:
+            if self._borrowed:  # or the caller's arrays would live until the next call
+                self._arguments, self._borrowed = [], []
 
     def _restage(self, values: Sequence[Any]) -> None:
         checked = self._program.inputs.checked(values, self._program.device)
         self._results_stay_on_gpu = not all(isinstance(value, np.ndarray) for value in checked)
         try:
-            self._arguments = [stage.fill(value) for stage, value in zip(self._stages, checked, strict=True)]
+            self._arguments = [self._argument(*pair) for pair in zip(self._stages, checked, strict=True)]
         except BaseException:
+            self._borrowed = []
             for stage in self._stages:
                 stage.shape = None
             raise
 
+    def _argument(self, stage: _Stage, value: Value) -> Any:
+        if not (self._program.borrows_inputs and type(value) is np.ndarray and stage.is_needless(value)):
+            return stage.fill(value)
+        stage.shape = None
+        self._borrowed.append(tensors.as_tensor(value))
+        return self._borrowed[-1]
+
+    def _input_spans(self) -> list[tuple[int, int]]:
+        return [*(_span(stage.memory) for stage in self._stages), *map(_span, self._borrowed)]
+
     def _kept(self, value: Any) -> Any:
         """A variable that was assigned an input must not change when the next input is staged."""
-        if isinstance(value, tvm_ffi.Tensor) and _within(value, [_span(s.memory) for s in self._stages]):
+        if isinstance(value, tvm_ffi.Tensor) and _within(value, self._input_spans()):
             return tensors.copied(value, value.device)
         return value
 
@@ -155,9 +178,8 @@ class Session:
         return outputs
 
     def _is_shared(self, tensor: tvm_ffi.Tensor, others: Sequence[Any]) -> bool:
-        held = [*others, *(stage.memory for stage in self._stages)]
-        spans = [_span(other) for other in held if isinstance(other, tvm_ffi.Tensor)]
-        return _within(tensor, spans + self._program.weight_spans)
+        spans = [_span(other) for other in others if isinstance(other, tvm_ffi.Tensor)]
+        return _within(tensor, spans + self._input_spans() + self._program.weight_spans)
 
 
 def _as_list(returned: Any) -> list[Any]:

@@ -11,8 +11,10 @@ import tvm_ffi
 
 from . import native
 
-# Kernels use aligned vector loads, and crash on anything less.
+# A cache line. TVM's kernels assume it, and may crash on less.
 ALIGNMENT = 64
+# What NumPy's arrays have, and all that the kernels of a model that borrows its inputs assume.
+NUMPY_ALIGNMENT = 16
 
 ONLY_IN_NUMPY = ("complex64", "complex128", "string")
 _PARTS = {"complex64": "float32", "complex128": "float64"}

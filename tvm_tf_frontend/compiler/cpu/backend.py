@@ -3,8 +3,10 @@
 from collections.abc import Collection, Hashable, Sequence
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
+from ...runtime.tensors import NUMPY_ALIGNMENT
 from ..calls import Launch
 from ..expr import Index
 from ..fuse import Kernel, fuse
@@ -75,4 +77,15 @@ class Backend:
         ]
         mod = tvm.transform.Sequential(steps)(mod)
         mod.update(general.lower(others, target))
+        for name, entry in mod.functions_items():
+            if "global_symbol" in entry.attrs:
+                mod[name] = tvm_ffi.structural_map(entry, (tirx.AttrStmt, _with_numpy_alignment))
         return tvm.get_global_func("target.build.llvm")(mod, self.target)
+
+
+def _with_numpy_alignment(promise: tirx.AttrStmt) -> tirx.AttrStmt:
+    """So that an input need not be copied."""
+    if promise.attr_key != "storage_alignment":
+        return promise
+    alignment = tirx.IntImm("int32", min(int(promise.value), NUMPY_ALIGNMENT))
+    return tirx.AttrStmt(promise.node, promise.attr_key, alignment, promise.body)
