@@ -16,7 +16,7 @@ from .evaluate import Code
 from .schedule import Operands, Schedule
 
 # Waking the other threads and waiting for them costs several thousand cycles.
-WORTH_THREADS = 40_000
+WORTH_THREADS = 10_000
 # Kernels take tensors as flat memory and do not look at their shapes.
 _ANY_SIZE = 1 << 40
 # The argument that says where in its output a kernel starts.
