@@ -121,6 +121,24 @@ def test_many_trips_do_not_overflow_the_stack(graph):
     assert model(100_000) == 100_000
 
 
+def test_a_read_stays_before_the_write_under_tvms_own_fusion():
+    def step(i, total, rows):
+        old = rows.read(0)
+        rows = rows.write(0, tf.fill([3], tf.cast(i + 1, tf.float32)))
+        return i + 1, total * 10 + old * rows.read(0), rows
+
+    @tf.function(input_signature=[tf.TensorSpec([3])], autograph=False)
+    def function(x):
+        start = tf.TensorArray(tf.float32, 1, element_shape=[3], clear_after_read=False)
+        return tf.while_loop(lambda i, *_: i < 3, step, (0, x, start))[1]
+
+    module, x = ttf.from_tensorflow(function)[0], np.zeros(3, np.float32)
+    assert "call_tir_inplace" in operators(module["while"])
+    fused = tvm.compile(relax.get_pipeline("zero")(module), "llvm")
+    assert relax.VirtualMachine(fused, tvm.cpu())["main"](tvm.runtime.tensor(x)).numpy().tolist() == [26] * 3
+    assert ttf.build(module)(x).tolist() == function(x).numpy().tolist() == [26] * 3
+
+
 def recurrent(layer, **options):
     return getattr(keras.layers, layer)(5, **options)
 
@@ -151,6 +169,7 @@ def test_input_projection_is_one_product_before_the_loop():
     before, inside = sorted(functions_with("matmul", module), key=lambda name: name.endswith("while"))
     assert inside.endswith("while") and not before.endswith("while")
     assert operators(module[inside]).count("matmul") == 1
+    assert [name.rpartition("/")[2] for name in parameters(module[inside])] == ["state", "sizes", "MatMul"]
 
 
 def test_stateful_keras_layer_remembers():

@@ -112,6 +112,47 @@ def reads_last_trip(x):
     ].stack()
 
 
+def filled(x, count, length=4):
+    """By a loop, so that the list is one buffer."""
+    start = ops.TensorListReserve(element_shape=-1, num_elements=length, element_dtype=x.dtype)
+    return tf.while_loop(lambda i, _: i < count, lambda i, v: (i + 1, put(v, i, x[i])), (0, start))[1]
+
+
+def filled_list_is_read_again(x, count):
+    old = filled(x, count)
+    first, whole = item(old, 0), stacked(old)
+    with tf.control_dependencies([first, whole]):
+        new = put(old, 0, -x[1])
+    return first + item(new, 0), whole + stacked(new), stacked(put(new, 3, x[0])), stacked(new)
+
+
+def filled_list_takes_another_shape(x, count):
+    values = put(filled(x, count), 0, x[:, 0])
+    return item(values, 0), item(values, 1), item(values, 3, [5])
+
+
+def filled_list_is_changed(x, count):
+    rest, last = pop(push(ops.TensorListResize(input_handle=filled(x, count), size=3), x[0] * 2))
+    return stacked(rest), last
+
+
+def fills_in_nested_loops(x, count):
+    def inner(i, j, values):
+        return j + 1, tf.cond(j > i, lambda: values, lambda: put(values, 2 * i + j, x[i] * x[j]))
+
+    def outer(i, values):
+        return i + 1, tf.while_loop(lambda j, _: j < 2, lambda j, v: inner(i, j, v), (0, values))[1]
+
+    return stacked(tf.while_loop(lambda i, _: i < count, outer, (0, reserved(6)))[1])
+
+
+def lists_change_places(x, count):
+    def step(i, a, b):
+        return i + 1, put(b, i, x[i]), put(a, 0, item(b, 0, [2]) - x[i])
+
+    return [*map(stacked, tf.while_loop(lambda i, *_: i < count, step, (0, reserved(3), reserved(3)))[1:])]
+
+
 def splits(x, lengths):
     return tf.TensorArray(F, 3, infer_shape=False).split(x, lengths).read(2)
 
@@ -215,6 +256,21 @@ CASES = [
     *both("AddN", scan_gradient, X, tf1_op="TensorArrayGradV3"),
     *both("TensorListConcatV2", collects, floats(4, 2), n(3), tf1_op="TensorArrayConcatV3"),
     *both("TensorListSetItem", reads_last_trip, X, tf1_op="TensorArrayGatherV3"),
+    *(
+        case("TensorListSetItem", build, X, n(count), label=build.__name__)
+        for build, count in [
+            (filled_list_is_read_again, 3),
+            (filled_list_takes_another_shape, 2),
+            (filled_list_is_changed, 2),
+            (fills_in_nested_loops, 3),
+            (lists_change_places, 3),
+        ]
+    ),
+    *(
+        case("TensorListSetItem", lambda x, k: stacked(filled(x, k), x.dtype), x, n(2), label=x.dtype.name)
+        for x in (X > 0, floats(3, dtype="float16"), floats(3, 2, dtype="complex64"))
+    ),
+    case("TensorListSetItem", lambda x, k: stacked(filled(x, k, 2)), X, n(3), label="overfull", raises=True),
     case("TensorArraySplitV3", in_tf1(splits), floats(6, 2), np.int64([1, 2, 3])),
     case("TensorArrayCloseV3", in_tf1(closes), X),
     case("TensorArraySizeV3", in_tf1(lambda k: tf.TensorArray(F, k, dynamic_size=True).size()), n(3)),

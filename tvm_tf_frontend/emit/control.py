@@ -274,9 +274,9 @@ class Control(Arithmetic):
             test = self._test_expr(self._as_test(going))
             boxes = [kind.box(self, value) for kind, value in zip(kinds, values, strict=True)]
             result = self.bind(relax.Tuple([test, *boxes]))
+        step, arguments = self.outline(scope, result, scope.name, state)
         names = tuple(parameter.name for parameter in scope.captured.values())
         self.loops[scope.name] = Loop(scope.name, names, tuple(dict.fromkeys(scope.hoisted)))
-        step, arguments = self.outline(scope, result, scope.name, state)
         return self.bind(relax.op.make_closure(step, arguments))
 
 

@@ -132,12 +132,15 @@ class Emitter:
         self, scope: Scope, result: relax.Expr, name: str, state: relax.Var | None = None
     ) -> tuple[relax.GlobalVar, list[relax.Expr]]:
         """A finished scope as a function of any loop `state` and of what it captured; and the latter."""
+        # A node may have become needless, such as the read of a row whose product was hoisted.
+        body = relax.analysis.remove_all_unused(self.module.normalize(self.sequence(scope, result)))
+        needed = set(relax.analysis.free_vars(body))
+        scope.captured = {outer: inner for outer, inner in scope.captured.items() if inner in needed}
         parameters, arguments = list(scope.captured.values()), list(scope.captured)
         if scope.symbols:
             sizes = self.shape_expr([dims.of(symbol) for symbol in scope.symbols])
             parameters.insert(0, relax.Var(f"{name}/sizes", relax.ShapeType(sizes.values)))
             arguments.insert(0, sizes)
-        body = self.module.normalize(self.sequence(scope, result))
         own, marks = ([], {}) if state is None else ([state], {LOOP_STEP: True})
         # With new variables, since each function must have its own.
         function = relax.Function([*own, *parameters], body, ANY, is_pure=False)
@@ -227,8 +230,10 @@ class Emitter:
 
 
 def _is_pure(binding: relax.Binding) -> bool:
+    """To Relax a write in place is pure, and FuseOps would move it ahead of a read."""
     value = binding.value
-    return not isinstance(value, relax.If) and not relax.analysis.contains_impure_call(value)
+    writes = isinstance(value, tvm.ir.Call) and getattr(value.op, "name", "") == "relax.call_tir_inplace"
+    return not (writes or isinstance(value, relax.If) or relax.analysis.contains_impure_call(value))
 
 
 def _text(message: str) -> tvm.ir.StringImm:
