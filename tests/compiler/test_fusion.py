@@ -195,3 +195,20 @@ def test_threads_share_a_convolution(rng, image, window, threads):
     powers = np.exp(convolve(x, w, ONES, ONES, SAME) * 0.01)
     model = ttf.build(module(function, [x], [["n"]]), threads=threads)
     assert_close(model(x), powers / powers.sum(-1, keepdims=True), 5e-6)
+
+
+@pytest.mark.parametrize("name", ["sum", "max"])
+@pytest.mark.parametrize(
+    ("shape", "axes", "unknown"),
+    [
+        ((200_000,), [0], ()),
+        ((1, 64, 64, 40), [1, 2], ()),
+        ((1, 67, 70, 40), [1, 2], ()),
+        ((2, 5, 3, 40), [1, 2], ["nhw"]),
+        ((2, 70, 3, 40), [1, 2], ["nhw"]),
+    ],
+)
+def test_a_long_reduction_to_few_values_is_done_in_parts(rng, name, shape, axes, unknown):
+    x = random(rng, shape)
+    expected = getattr(np, name)(np.square(x.astype("float64")), tuple(axes))
+    check(lambda emit, x: getattr(op, name)(emit(op.square(x)), axes), [x], expected, ["map", "map"], unknown)

@@ -11,7 +11,7 @@ from .. import expr as ix
 from ..expr import Expr, Index, Shape
 from ..graph import Constant, Conv, Graph, Map, MatMul, Node, Reshape, compute, read
 from ..options import Options
-from . import tiles, winograd
+from . import partials, tiles, winograd
 from .depthwise import Depthwise
 from .gemm import PANEL, Gemm
 from .machine import Machine
@@ -24,7 +24,7 @@ _MOST_VIEWS = 8
 def lower(nodes: Graph, machine: Machine, options: Options) -> Graph:
     def rule(node: Node, readers: Any) -> Node | None:
         if not isinstance(node, MatMul | Conv):
-            return None
+            return partials.split(node)
         if 0 in node.shape or any(0 in operand.shape for operand in node.inputs):
             return compute(node.shape, lambda *_: scalar.const(0, node.dtype))
         if isinstance(node, MatMul):
