@@ -18,7 +18,9 @@ def report(settings: Settings) -> None:
     rows = in_new_process(_chains)
     progress("running loops")
     in_new_process(_save_models, settings.scratch)
-    for measure in (_long_loop, _list_loop, _growing_loop, _many_calls):
+    for name, how in (("long_loop", "as one kernel"), ("branching_loop", "with a branch, in the VM")):
+        rows += in_new_process(_long_loop, settings.scratch / f"{name}.so", how)
+    for measure in (_list_loop, _growing_loop, _many_calls):
         rows += in_new_process(measure, settings.scratch)
     print_table("Scale", ["what", "figure"], rows)
 
@@ -56,6 +58,12 @@ def _save_models(folder: Path) -> None:
     def long_loop(trips: Any) -> Any:
         return repeat(trips, lambda _, x: x + 1, tf.zeros([8], tf.float64))
 
+    def branching_loop(trips: Any) -> Any:
+        def step(i: Any, x: Any) -> Any:
+            return tf.cond(i % 2 == 0, lambda: x + 3, lambda: x - 1)
+
+        return repeat(trips, step, tf.zeros([8], tf.float64))
+
     def list_loop(trips: Any) -> Any:
         def write(i: Any, items: Any) -> Any:
             return items.write(i, tf.fill([64], i))
@@ -71,20 +79,20 @@ def _save_models(folder: Path) -> None:
     def many_calls(x: Any) -> Any:
         return tf.nn.softmax(tf.nn.relu(x @ tf.ones([16, 32])) @ tf.ones([32, 8]))
 
-    for function in (long_loop, list_loop, growing_loop, many_calls):
+    for function in (long_loop, branching_loop, list_loop, growing_loop, many_calls):
         spec = tf.TensorSpec([None, 16]) if function is many_calls else tf.TensorSpec([], tf.int32)
         traced = tf.function(function, input_signature=[spec], autograph=False)
         ttf.compile(traced).save(folder / f"{function.__name__}.so")
 
 
-def _long_loop(folder: Path) -> Rows:
-    model, trips = ttf.load(folder / "long_loop.so"), 10_000_000
+def _long_loop(path: Path, how: str) -> Rows:
+    model, trips = ttf.load(path), 10_000_000
     model(1000)
     before = megabytes()
     result, seconds = timed(model, trips)
     assert (result == trips).all() and "tensorflow" not in sys.modules
     figures = f"{figure(seconds / trips * 1e6)} µs a trip, peak memory +{megabytes() - before:.1f} MB"
-    return [["10 million trips, without TensorFlow", figures]]
+    return [[f"10 million trips {how}, without TensorFlow", figures]]
 
 
 def _list_loop(folder: Path) -> Rows:

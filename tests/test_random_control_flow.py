@@ -1,5 +1,6 @@
 """Random nestings of loops and branches, in both dialects, renamed and shuffled, against TensorFlow."""
 
+import copy
 import random
 from functools import partial
 
@@ -75,9 +76,16 @@ class Program:
         bound = self.trips if rng.random() < 0.6 else rng.randint(0, 2)
 
         def body(trip, *carried):
-            results = self.block(seed, [*pool, *carried], depth, len(start))
+            begun = [trip.op] if trip.op.inputs else []
+            # In a TF1 loop, TensorFlow runs a TF2 branch's writes for one trip too many if only invariants
+            # lead to them, and not if the branch is left unlowered.
+            inner = copy.copy(self)
+            with tf.control_dependencies([] if self.total is None else begun):
+                if self.total is not None:
+                    inner.trips, inner.flag = tf.identity(self.trips), tf.identity(self.flag)
+                results = inner.block(seed, [*pool, *carried], depth, len(start))
             # A TF1 loop never ends if one of its results depends on nothing that it carries.
-            with tf.control_dependencies([trip.op] if trip.op.inputs else []):
+            with tf.control_dependencies(begun):
                 return trip + 1, *map(tf.identity, results)
 
         limit = rng.choice([None, None, 2])

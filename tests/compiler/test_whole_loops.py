@@ -134,7 +134,7 @@ def test_recurrent_layers_of_unknown_batch_and_length(layer, is_masked, threads)
     recurrent = getattr(keras.layers, layer)(200, return_sequences=True)
     network = keras.Model(steps, recurrent(keras.layers.Masking()(steps) if is_masked else steps))
     model = ttf.compile(network, threads=threads)
-    for x in (floats(1, 1, 3), floats(5, 7, 3)):
+    for x in (floats(1, 1, 3), floats(15, 7, 3)):
         x[0, 4:] = 0
         assert_same([model(x)], [network(x).numpy()])
     assert_whole(model, {"steps": x})

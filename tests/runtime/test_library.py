@@ -109,6 +109,18 @@ def test_a_missing_file_and_a_folder(saved, tmp_path):
             ttf.load(path)
 
 
+def test_a_file_that_does_not_say_that_it_borrows_inputs_gets_copies(saved, tmp_path, monkeypatch):
+    def fields_without(manifest):
+        return {key: value for key, value in dataclasses.asdict(manifest).items() if key != "borrows_inputs"}
+
+    monkeypatch.setattr(library, "asdict", fields_without)
+    Library.read(saved).write(tmp_path / "old.so")
+    model = ttf.load(tmp_path / "old.so")
+    assert not model.manifest.borrows_inputs
+    np.testing.assert_array_equal(model(ONES), WEIGHT + 1)
+    assert model._idle[0]._stages[0].memory.numel() == ONES.nbytes
+
+
 def test_another_tvm_version(saved, tmp_path):
     old = Library.read(saved)
     old.manifest = dataclasses.replace(old.manifest, tvm_version="0.25.0")

@@ -15,7 +15,7 @@ from .code import Memory
 from .evaluate import Code
 from .schedule import Operands, Schedule
 
-# Waking the other threads and waiting for them costs several thousand cycles.
+# In cycles. On two cores, small models got faster down to this, and no more at a third of it.
 WORTH_THREADS = 10_000
 # Kernels take tensors as flat memory and do not look at their shapes.
 _ANY_SIZE = 1 << 40
