@@ -96,6 +96,11 @@ def test_any_number_of_trips(loop, rows):
     assert_whole(model, feeds)
 
 
+def test_tensors_that_turn_out_to_be_empty():
+    function = tf.function(resets, input_signature=[tf.TensorSpec([None, 3]), COUNT], autograph=False)
+    assert [y.shape for y in ttf.compile(function)(floats(0, 3), 3)] == [(0, 3)] * 3
+
+
 def test_each_check_names_its_node():
     def gathers(x, first, second):
         def step(i, total):

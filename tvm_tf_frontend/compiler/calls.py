@@ -31,7 +31,10 @@ class Launch:
     flops: Index | None = None
 
 
-def write(steps: Sequence[Launch | Opaque], result: Any, ty: Any) -> relax.SeqExpr:
+Step = Launch | Opaque
+
+
+def write(steps: Sequence[Step], result: Any, ty: Any) -> relax.SeqExpr:
     writer = _Writer()
     for step in steps:
         if isinstance(step, Launch):

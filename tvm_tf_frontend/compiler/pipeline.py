@@ -9,8 +9,8 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax import transform
 
-from . import calls, checks, fuse, ops, rewrite, storage, trips, whole_loops
-from .calls import Launch
+from . import calls, checks, fuse, ops, rewrite, storage, trips
+from .calls import Launch, Step
 from .cpu.backend import Backend
 from .cuda.backend import Backend as GpuBackend
 from .cuda.toolkit import Object
@@ -66,12 +66,11 @@ def generate_kernels(mod: tvm.IRModule, backend: Backend | GpuBackend) -> tuple[
         sequence: relax.SeqExpr, outer: Lifter | None, function: relax.Function | None = None
     ) -> relax.SeqExpr:
         nodes = rewrite.simplify(Lifter(library, compile_sequence, outer).lift(sequence))
-        steps, result = _launches(backend.kernels(nodes, trips.counter(function)), backend), sequence.body
-        trip = trips.parse(function, steps, lambda copies: _launches(fuse.fuse(copies), backend))
-        if function and trip and (loop := backend.whole_loop(trip)):
-            steps, result = whole_loops.call(trip, loop, function.params[0])
+        steps = _launches(backend.kernels(nodes, trips.counter(function)), backend)
+        whole = backend.whole_loop(function, steps) if function is not None else None
+        steps, result, ty = (*whole, relax.AnyType()) if whole else (steps, sequence.body, sequence.ty)
         _record(steps, kernels)
-        return calls.write(steps, result, sequence.ty if result is sequence.body else relax.AnyType())
+        return calls.write(steps, result, ty)
 
     functions = dict(mod.functions_items())
     for name, f in functions.items():
@@ -83,10 +82,8 @@ def generate_kernels(mod: tvm.IRModule, backend: Backend | GpuBackend) -> tuple[
     return mod, {name: {**entry, "nodes": list(entry["nodes"])} for name, entry in kernels.items()}
 
 
-def _launches(
-    kernels: Sequence[fuse.Kernel | Opaque], backend: Backend | GpuBackend
-) -> list[Launch | Opaque]:
-    steps: list[Launch | Opaque] = []
+def _launches(kernels: Sequence[fuse.Kernel | Opaque], backend: Backend | GpuBackend) -> list[Step]:
+    steps: list[Step] = []
     for kernel in kernels:
         if isinstance(kernel, Opaque):
             steps.append(kernel)
@@ -99,7 +96,7 @@ def _launches(
     return steps
 
 
-def _record(steps: Sequence[Launch | Opaque], kernels: Kernels) -> None:
+def _record(steps: Sequence[Step], kernels: Kernels) -> None:
     for step in steps:
         if isinstance(step, Launch):
             name, nodes, flops = step.name, step.nodes, step.flops if isinstance(step.flops, int) else None

@@ -15,12 +15,10 @@ from tvm import relax, tirx
 
 from ..runtime.interface import LOOP_STEP
 from . import dims, graph
-from .calls import Launch
+from .calls import Launch, Step
 from .checks import packed_name
 from .expr import Index
-from .graph import Given, Graph, Node, Opaque
-
-Step = Launch | Opaque
+from .graph import Given, Node, Opaque
 
 
 class Element(NamedTuple):
@@ -107,12 +105,12 @@ def counter(function: relax.Function | None) -> Index:
 
 
 def parse(
-    function: relax.Function | None, steps: Sequence[Step], compile_copies: Callable[[Graph], Sequence[Step]]
+    function: relax.Function, steps: Sequence[Step], compile_copy: Callable[[Node], Sequence[Step]]
 ) -> Trip | None:
-    if function is None or LOOP_STEP not in function.attrs:
+    if LOOP_STEP not in function.attrs:
         return None
     try:
-        return _Parser(function, compile_copies).parse(steps)
+        return _Parser(function, compile_copy).parse(steps)
     except _NeedsTheVM:
         return None
 
@@ -124,8 +122,8 @@ class _NeedsTheVM(Exception):
 class _Parser:
     """Follows what each variable is: a `_Slot`, a node, a shape as a list of numbers, or a tuple of them."""
 
-    def __init__(self, function: relax.Function, compile_copies: Callable[[Graph], Sequence[Step]]) -> None:
-        self.trip, self.result, self.compile_copies = Trip(), function.body.body, compile_copies
+    def __init__(self, function: relax.Function, compile_copy: Callable[[Node], Sequence[Step]]) -> None:
+        self.trip, self.result, self.compile_copy = Trip(), function.body.body, compile_copy
         state, *invariants = function.params
         self.values: dict[Any, Any] = {state: _Slot(())}
         self.fixed = {symbol: None for var in invariants for symbol in _symbols(var.ty)}
@@ -184,16 +182,14 @@ class _Parser:
             if not self.defined.issuperset(_symbols(ty)):
                 raise _NeedsTheVM
             if isinstance(value, _Slot):
-                self._keep(binding)
-                tensor = self.unpacked[value.path] = _given(binding.var)
-                self._require_fixed(tensor)
+                self._require_fixed(tensor := _given(binding.var))
+                self._unpack(binding, value, tensor)
                 return tensor
             return self._view(value, binding.var)
         if not isinstance(ty, relax.ShapeType) or ty.values is None:
             raise _NeedsTheVM
         if isinstance(value, _Slot):
-            self._keep(binding)
-            (self.unpacked[value.path],) = ty.values
+            self._unpack(binding, value, *ty.values)
             self.trip.symbols += ty.values
         else:
             pairs = zip(ty.values, value, strict=True)
@@ -207,6 +203,12 @@ class _Parser:
         is_typed = isinstance(getattr(var.ty, "shape", None), relax.ShapeExpr)
         memory, like = self._memory(tensor), _given(var) if is_typed else tensor
         return graph.Reshape(like.shape, like.dtype, (memory,))
+
+    def _unpack(self, binding: relax.MatchCast, slot: _Slot, value: Node | tirx.Var) -> None:
+        if slot.path in self.unpacked:  # only one of the two would be kept up to date
+            raise _NeedsTheVM
+        self.unpacked[slot.path] = value
+        self._keep(binding)
 
     def _keep(self, binding: Any) -> None:
         self.trip.setup.append(Opaque((), "", (), binding, ()))
@@ -262,7 +264,7 @@ class _Parser:
         after = self._memory(value)
         if isinstance(after, Given | graph.Constant) or any(after is x.after for x in self.trip.carried):
             after = graph.copy(value)
-            for step in self.compile_copies([after]):
+            for step in self.compile_copy(after):
                 self._step(step)
         buffers = Node(value.shape, value.dtype, ()), Node(value.shape, value.dtype, ())
         self.trip.carried.append(Carried(before, after, buffers))

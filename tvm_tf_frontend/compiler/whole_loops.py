@@ -7,9 +7,9 @@ from tvm import relax, tirx
 
 from ..tir.writer import int64
 from . import dims
-from .calls import Launch
+from .calls import Launch, Step
 from .graph import Node, Opaque
-from .trips import COUNTS, FAILED, TURN, Carried, Check, Count, Step, Trip
+from .trips import COUNTS, FAILED, TURN, Carried, Check, Count, Trip
 
 _ANY = relax.AnyType()
 _ASSERT_EQUAL = int64(0)  # the VM's MatchShapeCode::kAssertEqualToImm

@@ -4,15 +4,15 @@ from collections.abc import Collection, Hashable, Sequence
 
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import relax, tirx
 
 from ...runtime.tensors import NUMPY_ALIGNMENT
-from ..calls import Launch
+from .. import trips, whole_loops
+from ..calls import Launch, Step
 from ..expr import Index
 from ..fuse import Kernel, fuse
-from ..graph import Graph, Opaque
+from ..graph import Graph, Node, Opaque
 from ..options import Options
-from ..trips import Trip
 from . import bands, function, general, looping, lower
 from .gemm import Gemm
 from .machine import Machine
@@ -45,13 +45,21 @@ class Backend:
         scalars = [kernel.offset if symbol is function.OFFSET else symbol for symbol in made.symbols]
         return [Launch(made.name, kernel.inputs, kernel.output, scalars)]
 
-    def whole_loop(self, trip: Trip) -> str | None:
-        """The name of a function that runs all the trips, if that pays."""
-        if not looping.pays(trip):
+    def whole_loop(
+        self, function: relax.Function, steps: Sequence[Step]
+    ) -> tuple[list[Step], relax.Var] | None:
+        """For a small loop's step, other steps that run all the trips, and their result."""
+        trip = trips.parse(function, steps, self._copy)
+        if trip is None or not looping.pays(trip):
             return None
         name, functions = f"loop_{len(self.loops)}", {made.name: made for made in self.functions.values()}
         self.loops[name] = looping.generate(name, trip, functions, self.target)
-        return name
+        return whole_loops.call(trip, name, function.params[0])
+
+    def _copy(self, copy: Node) -> Sequence[Launch]:
+        (kernel,) = fuse([copy])
+        assert isinstance(kernel, Kernel)
+        return [Launch(None, (), copy, ())] if 0 in copy.shape else self.launches(kernel)
 
     def _schedule(self, kernel: Kernel) -> Schedule:
         if isinstance(kernel.anchor, Scheduled):

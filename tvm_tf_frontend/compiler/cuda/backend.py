@@ -11,12 +11,11 @@ from ...errors import BuildError, UsageError
 from ...runtime.machine import this_architecture
 from ...tir.writer import int64
 from .. import graph, loops, scalar
-from ..calls import Launch
+from ..calls import Launch, Step
 from ..expr import Index
 from ..fuse import Kernel, fuse
 from ..graph import Conv, Graph, MatMul, Node, Opaque
 from ..options import Options
-from ..trips import Trip
 from . import algorithms, maps, products, toolkit
 from .routine import Unit
 
@@ -57,7 +56,7 @@ class Backend:
             routines = maps.generate(work)
         return [made.launch(self._unit.add(made.routine, label)) for label, made in routines]
 
-    def whole_loop(self, trip: Trip) -> None:
+    def whole_loop(self, function: relax.Function, steps: Sequence[Step]) -> None:
         """Loops are driven from the host."""
 
     def take_functions(self, kernels: dict[str, dict[str, Any]]) -> tvm.transform.Pass:
