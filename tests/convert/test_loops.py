@@ -175,6 +175,19 @@ def test_input_projection_is_one_product_before_the_loop():
     assert [name.rpartition("/")[2] for name in parameters(module[inside])] == ["state", "sizes", "MatMul"]
 
 
+@pytest.mark.parametrize("batch", [2, None])
+def test_so_it_is_where_a_cell_joins_its_input_to_its_state(graph, batch):
+    x, first, weights = placeholder("x", [None, batch, 3]), placeholder("h", [batch, 5]), floats(8, 5)
+    rows = tf.TensorArray(tf.float32, tf.shape(x)[0]).unstack(x)
+    result = repeat(tf.shape(x)[0], lambda i, h: tf.tanh(tf.concat([rows.read(i), h], 1) @ weights), first)
+    module = convert(graph, result)
+    assert sorted(functions_with("matmul", module)) == ["while", "while/then"]
+    feeds = {"x": floats(6, 2, 3), "h": floats(2, 5)}
+    with tf.compat.v1.Session(graph=graph) as session:
+        expected = session.run(result, {f"{name}:0": value for name, value in feeds.items()})
+    assert_same([ttf.build(module)(**feeds)], [expected])
+
+
 def test_stateful_keras_layer_remembers():
     network = keras.Sequential([keras.Input([4, 3], batch_size=2), recurrent("LSTM", stateful=True)])
     model, x = ttf.compile(network), floats(2, 4, 3)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -120,12 +121,19 @@ class Control(Arithmetic):
         start = [self.constant(0, "int64"), *initial]
         return self.while_loop(start, lambda i, *_: self.integer(i) < count, step)[1:]
 
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        whole = super().concat(parts, axis)
+        has_row = any(part.row_of for part in parts) and all(part is not whole for part in parts)
+        return replace(whole, parts=tuple(parts)) if has_row and axis == whole.rank - 1 else whole
+
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """A loop that multiplies each row of an invariant by another gets all the products at once.
 
         That is a recurrent layer's input projection: one large product is many times faster.
         """
         loop = self.scope.loop
+        if loop and b.rank == 2 and (terms := self._by_parts(a, b)):
+            return reduce(self.add, (self.matmul(*term) for term in terms))
         if loop and a.row_of and b.rank == 2:
             rows, index = a.row_of
             if max(self.home_of(rows).depth, self.home_of(b).depth) < loop.depth:
@@ -135,6 +143,16 @@ class Control(Arithmetic):
                     loop.hoisted.append(self.node_name)
                     return self.row(products, index)
         return super().matmul(a, b)
+
+    def _by_parts(self, a: Tensor, weights: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """TF1's cells join the input and the state, and multiply both at once."""
+        widths: Any = [part.shape[-1] for part in a.parts]
+        fits = dims.is_static(widths) and sum(widths) == weights.shape[0]
+        if not a.parts or not fits or weights.constant is None or a.dtype not in ("float32", "float64"):
+            return []
+        pieces = np.split(weights.constant, np.cumsum(widths[:-1]))
+        parts = (replace(self.with_shape(x, [*a.shape[:-1], None]), row_of=x.row_of) for x in a.parts)
+        return list(zip(parts, map(self.constant, pieces), strict=True))
 
     # Branches
 

@@ -387,7 +387,8 @@ def _reader(b: Control, vector: Tensor) -> Callable[[Dim], Dim]:
 
 def _counts_up_to(indices: Tensor, length: Dim) -> bool:
     known = indices.constant
-    return known is not None and known.size == length and known.ravel().tolist() == list(range(known.size))
+    counts_up = indices.counts_up if known is None else known.ravel().tolist() == list(range(known.size))
+    return counts_up and indices.size == length
 
 
 def _certain(size: Dim | None) -> Dim | None:

@@ -1,5 +1,6 @@
 """Ops that make tensors from a few numbers."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..emit import Builder, Dim, Tensor, dims, dtypes, lists, maths, operands
@@ -38,13 +39,12 @@ def range_(b: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     start, limit, delta = (b.reshape(x, []) for x in (start, limit, delta))
     # As dims, the bounds give a size that other shapes can be seen to share. But a dim that is read at
     # run time is clamped, which could change the size of any but the plainest int64 range.
-    as_dims = start.dtype != "int64" or (start.constant == 0 and delta.constant == 1)
+    counts_up = bool(start.constant == 0 and delta.constant == 1)
+    as_dims = start.dtype != "int64" or counts_up
     count = _count_in_dims if start.dtype in dtypes.INTEGERS and as_dims else _count_in_kernel
-    return b.compute(
-        operands.sizes(b, [count(b, start, limit, delta)]),
-        start.dtype,
-        lambda i: _step_from(start[()], delta[()], i, start.dtype),
-    )
+    shape = operands.sizes(b, [count(b, start, limit, delta)])
+    steps = b.compute(shape, start.dtype, lambda i: _step_from(start[()], delta[()], i, start.dtype))
+    return replace(steps, counts_up=counts_up)
 
 
 def _step_from(start: Any, delta: Any, steps: Any, dtype: str) -> Any:
