@@ -155,6 +155,8 @@ class _Parser:
 
     def _call(self, binding: relax.VarBinding) -> Any:
         name, value = packed_name(binding.value), binding.value
+        if isinstance(getattr(value, "op", None), tvm.ir.GlobalVar):
+            raise _NeedsTheVM  # even if it gives a number, as the function that draws a random key does
         if not name:
             return self._value(value)
         first: Any = self._value(value.args[0]) if value.args else None
