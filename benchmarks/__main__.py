@@ -43,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
         help="onnx-tvm takes minutes a model",
     )
     add("--threads", nargs="+", type=int, default=[1, 2])
-    add("--rounds", type=int, default=5)
+    add("--rounds", type=int, default=9)
     add(
         "--cases", type=Path, help=f"a folder with these somewhere below it: {', '.join(FROM_CASES.values())}"
     )

@@ -1,5 +1,6 @@
 """How time and memory grow with the graph, the trips of a loop, the number of calls and the weights."""
 
+import statistics
 import sys
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,10 @@ def _chain(nodes: int) -> Any:
 
 def _chains() -> Rows:
     ttf.compile(_chain(10))  # The first one pays for the imports.
-    small, large = (timed(ttf.compile, _chain(nodes))[1] for nodes in (1000, 10_000))
+    # The machine's speed drifts, so the short compile is repeated on both sides of the long one.
+    seconds = [timed(ttf.compile, _chain(nodes))[1] for nodes in (1000, 1000, 10_000, 1000, 1000)]
+    large = seconds.pop(2)
+    small = statistics.mean(seconds)
     return [
         ["Compile 1,000 nodes", f"{figure(small)} s"],
         ["Compile 10,000 nodes", f"{figure(large)} s, {large / small:.1f} times as long"],
