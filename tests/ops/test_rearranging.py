@@ -49,6 +49,7 @@ MORE = [
     raw("MirrorPadGrad", input=floats(6, 9), paddings=i32([[3, 0], [1, 4]]), mode="SYMMETRIC"),
     raw("DepthToSpace", input=floats(1, 2, 3, 6), block_size=2, raises=True),
     raw("SpaceToDepth", input=floats(1, 3, 4, 2), block_size=2, raises=True),
+    raw("SpaceToBatchND", input=floats(2, 5), block_shape=[3], paddings=i32([[0, 1]]), label="fed-paddings"),
     raw("SpaceToBatchND", input=floats(2, 5), block_shape=fixed([3]), paddings=i32([[0, 1]])),
     raw("SpaceToBatchND", input=floats(2, 5), block_shape=[3], paddings=[[0, 0]], raises=True),
     raw("BatchToSpaceND", input=floats(6, 2, 2), block_shape=fixed([3]), crops=i32([[1, 1]])),

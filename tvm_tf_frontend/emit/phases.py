@@ -7,19 +7,20 @@ how to compute its result on the whole image, and BatchToSpace does that. The re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from . import dims
+from . import dims, operands
+from .builder import Builder
 from .dims import Dim
-from .movement import Movement
 from .values import Phases, Tensor
 
 Widths = Sequence[Sequence[Dim]]
 
 
-def split(b: Movement, image: Tensor, result: Tensor, block: Sequence[Dim], padding: Tensor) -> Tensor:
+def split(b: Builder, image: Tensor, result: Tensor, block: Sequence[Dim], padding: Tensor) -> Tensor:
     """`result`, noted as what SpaceToBatch makes of `image`."""
     if not dims.is_static(block):
         return result
-    paddings = _pairs(b, padding)
+    # As they were computed, not as sizes, so that the paddings and the crops for an unknown dim cancel.
+    paddings = operands.pairs(b, padding, len(block), "paddings")
     axes = _axes_changed(block, paddings)
 
     def whole(widths: Widths) -> Tensor:
@@ -38,11 +39,11 @@ def follow(x: Tensor, result: Tensor, op: Callable[[Tensor], Tensor], places: Se
     return replace(result, phases=Phases(steps, phases.paddings, lambda widths: op(phases.whole(widths))))
 
 
-def join(b: Movement, x: Tensor, block: Sequence[Dim], cropping: Tensor) -> Tensor | None:
+def join(b: Builder, x: Tensor, block: Sequence[Dim], cropping: Tensor) -> Tensor | None:
     """BatchToSpace, if it undoes a SpaceToBatch. To crop the result is to pad the image less."""
     if x.phases is None:
         return None
-    axes, crops = list(x.phases.steps), _pairs(b, cropping)
+    axes, crops = list(x.phases.steps), operands.pairs(b, cropping, len(block), "crops")
     same_blocks = all(axis <= len(block) and block[axis - 1] == x.phases.steps[axis] for axis in axes)
     if not same_blocks or not set(axes).issuperset(_axes_changed(block, crops)):
         return None
@@ -51,12 +52,6 @@ def join(b: Movement, x: Tensor, block: Sequence[Dim], cropping: Tensor) -> Tens
         for axis, pair in zip(axes, x.phases.paddings, strict=True)
     ]
     return x.phases.whole(widths) if all(dims.proves(w >= 0) for pair in widths for w in pair) else None
-
-
-def _pairs(b: Movement, widths: Tensor) -> Widths:
-    """As they were computed, so that the paddings and the crops for an unknown size cancel."""
-    flat = b.ints(widths)
-    return list(zip(flat[::2], flat[1::2], strict=True))
 
 
 def _axes_changed(block: Sequence[Dim], widths: Widths) -> list[int]:
