@@ -13,7 +13,7 @@ import numpy as np
 import tvm_ffi
 
 import tvm_tf_frontend as ttf
-from tvm_tf_frontend.runtime import tensors
+from tvm_tf_frontend.runtime.vm import tensors
 
 # The greatest error allowed, as a fraction of an output's largest element.
 TOLERANCE = {"float32": 1e-3, "float16": 3e-2}

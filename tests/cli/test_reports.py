@@ -11,7 +11,7 @@ import tvm_tf_frontend as ttf
 from tests.loading.support import dense, graph_def, node, save_tf1, v1
 from tvm_tf_frontend.cli.comparison import Tolerance, compare
 from tvm_tf_frontend.rules import RULES, limits
-from tvm_tf_frontend.runtime import native
+from tvm_tf_frontend.runtime.vm import libraries
 
 
 def looping():
@@ -64,7 +64,7 @@ def test_inspect_a_library(tvm_tf, files):
 
 
 def test_inspect_a_library_from_another_tvm(tvm_tf, files, monkeypatch):
-    monkeypatch.setattr(native, "tvm_version", lambda: "9.9")
+    monkeypatch.setattr(libraries, "tvm_version", lambda: "9.9")
     assert "this is TVM 9.9" in tvm_tf("inspect", files / "dense.so").out
     assert tvm_tf("run", files / "dense.so", "-i", files / "x.npz").code == 0
 

@@ -10,7 +10,7 @@ from tvm import relax, tirx
 from tvm.target import codegen
 
 from tvm_tf_frontend import compiler
-from tvm_tf_frontend.runtime import native
+from tvm_tf_frontend.runtime.vm import libraries
 
 # What each instruction set needs of this machine, to be run here.
 INSTRUCTION_SETS = {"x86-64": "sse2", "x86-64-v3": "avx2", "x86-64-v4": "avx512vl", "aarch64": "neon"}
@@ -42,7 +42,7 @@ def build(function, arrays, unknown=(), target="llvm", **options):
 
 
 def load(compiled):
-    compiled.executable.mod.import_module(native.weights_module(compiled.weights))
+    compiled.executable.mod.import_module(libraries.weights_module(compiled.weights))
     main = relax.VirtualMachine(compiled.executable.mod, tvm.cpu())["main"]
 
     def call(*arrays):

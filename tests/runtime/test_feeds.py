@@ -8,8 +8,8 @@ from numpy.testing import assert_array_equal
 from tvm import relax
 
 import tvm_tf_frontend as ttf
-from tvm_tf_frontend.runtime import tensors
 from tvm_tf_frontend.runtime.interface import TensorSpec
+from tvm_tf_frontend.runtime.vm import tensors
 
 from .support import identity, module, vector
 

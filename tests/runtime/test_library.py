@@ -13,8 +13,9 @@ from tvm import relax
 
 import tvm_tf_frontend as ttf
 from tvm_tf_frontend.compiler import export
-from tvm_tf_frontend.runtime import library, machine, native
+from tvm_tf_frontend.runtime import library, machine
 from tvm_tf_frontend.runtime.library import LARGE, Library
+from tvm_tf_frontend.runtime.vm import libraries
 
 from .support import adder, identity, python
 
@@ -95,7 +96,7 @@ def flipped(position):
     ],
 )
 def test_a_bad_file_is_refused_before_its_code_is_loaded(saved, tmp_path, monkeypatch, spoil, message):
-    monkeypatch.delattr(native, "open_code")
+    monkeypatch.delattr(libraries, "open_code")
     (tmp_path / "bad.so").write_bytes(spoil(saved.read_bytes()))
     with pytest.raises(ttf.LoadError, match=f"bad.so .*{message}"):
         ttf.load(tmp_path / "bad.so")

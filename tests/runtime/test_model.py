@@ -15,9 +15,10 @@ from tvm import relax, tirx
 
 import tvm_tf_frontend as ttf
 from tvm_tf_frontend.errors import CHECK_CLOSE, CHECK_OPEN
-from tvm_tf_frontend.runtime import tensors, threads
+from tvm_tf_frontend.runtime import threads
 from tvm_tf_frontend.runtime.interface import TensorSpec
 from tvm_tf_frontend.runtime.library import LARGE
+from tvm_tf_frontend.runtime.vm import tensors
 
 from .support import adder, constant, module, python, vector
 
@@ -157,7 +158,7 @@ def test_profile_times_kernels_and_leaves_the_state(accumulator):
 def tasks_seen(count):
     """Ask TVM how many tasks a parallel loop would be cut into."""
     name = "_ZN3tvm7runtime9threading14MaxConcurrencyEv"
-    serial = threads.native.runtime[name]
+    serial = threads.libraries.runtime[name]
     return threads.call(count, lambda: 1 if serial() == 1 else tvm.runtime.num_threads(), ())
 
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from ..errors import GraphError, UnsupportedError, UsageError
 from ..graph.edit import dtype_of
-from ..runtime import native
 from ..runtime.interface import ATTRIBUTE, Interface
 from ..runtime.library import Library, is_library
 from ..runtime.model import why_not_here
+from ..runtime.vm import libraries
 from . import steps
 from .options import ModelOptions, spell_names
 from .reports import Report, interface_report, show_tensors, tensor_report
@@ -51,7 +51,7 @@ def _library(path: Path) -> Report:
         "machine": {"architecture": manifest.machine.architecture, "features": manifest.machine.features},
         "device": manifest.machine.device,
         "tvm_version": manifest.tvm_version,
-        "tvm_version_here": native.tvm_version(),
+        "tvm_version_here": libraries.tvm_version(),
         "format_version": manifest.format,
         "kernels": len(manifest.kernels),
         "problem": why_not_here(manifest),

@@ -9,8 +9,8 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from ..runtime import tensors
 from ..runtime.library import LARGE
+from ..runtime.vm import tensors
 from ..symbolic.algebra import Index
 from .ir import dims, graph
 from .ir.control import Region

@@ -9,9 +9,9 @@ import tvm
 from tvm import relax, tirx
 
 from ..errors import UsageError
-from ..runtime import tensors
 from ..runtime.feeds import describe
 from ..runtime.interface import ATTRIBUTE, Interface, TensorSpec
+from ..runtime.vm import tensors
 
 
 def bind(mod: tvm.IRModule, params: Mapping[str, Any]) -> tuple[tvm.IRModule, Interface]:

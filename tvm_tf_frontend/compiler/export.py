@@ -16,14 +16,14 @@ import tvm
 from tvm.target import Target, codegen
 
 from ..errors import BuildError
-from ..runtime import native, tensors
 from ..runtime.interface import Interface
 from ..runtime.library import Library, Manifest
 from ..runtime.machine import Machine, this_architecture
+from ..runtime.vm import libraries, tensors
 from .cpu import units
 from .cuda.toolkit import Object
 from .options import Options
-from .pipeline import Compiled, compile_module
+from .vm.pipeline import Compiled, compile_module
 
 _log = logging.getLogger("tvm_tf_frontend")
 
@@ -44,7 +44,7 @@ def build(mod: tvm.IRModule, interface: Interface, target: Target, options: Opti
 
 def to_library(compiled: Compiled, interface: Interface, target: Target) -> Library:
     machine = _machine(target)
-    described = interface, json.loads(str(target)), machine, compiled.kernels, native.tvm_version()
+    described = interface, json.loads(str(target)), machine, compiled.kernels, libraries.tvm_version()
     manifest = Manifest(*described, borrows_inputs=compiled.borrows_inputs)
     weights = [tensors.as_array(weight) for weight in compiled.weights]
     bytecode = _bytecode(compiled.executable.mod, _host(target))
@@ -69,7 +69,7 @@ def _bytecode(executable: tvm.runtime.Module, host: Target) -> tvm.runtime.Modul
 
     This cannot wait for `save`: an executable that has run logs a warning for each constant that it writes.
     """
-    return native.function("runtime.ModulePackImportsToLLVM")(executable, False, str(host), "")
+    return libraries.function("runtime.ModulePackImportsToLLVM")(executable, False, str(host), "")
 
 
 def _link(

@@ -8,9 +8,9 @@ import numpy as np
 import tvm_ffi
 
 from ..errors import UsageError
-from . import tensors
 from .interface import TensorSpec
 from .text import printable
+from .vm import tensors
 
 # An array, or a tensor on a GPU.
 Value: TypeAlias = np.ndarray | tvm_ffi.Tensor

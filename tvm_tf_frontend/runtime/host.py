@@ -19,7 +19,7 @@ import numpy as np
 import tvm_ffi
 
 from ..errors import CHECK_CLOSE, CHECK_OPEN, RunError
-from . import native, tensors
+from .vm import libraries, tensors
 
 # The function that a module calls: (cluster number, *inputs) -> an array of outputs.
 FUNCTION = "tvm_tf_frontend.run_cluster"
@@ -66,7 +66,7 @@ _current = _Current()
 class Host:
     """The TensorFlow side of one model: `spec` is its Interface's `host`."""
 
-    def __init__(self, spec: Mapping[str, Any], device: tvm_ffi.Device = native.CPU) -> None:
+    def __init__(self, spec: Mapping[str, Any], device: tvm_ffi.Device = libraries.CPU) -> None:
         self._tf = importlib.import_module("tensorflow")
         self._context = importlib.import_module("tensorflow.python.eager.context")
         config = self._tf.compat.v1.ConfigProto(allow_soft_placement=True)

@@ -20,10 +20,10 @@ import numpy as np
 import tvm_ffi
 
 from ..errors import LoadError
-from . import native, tensors
 from .files import atomic_writer
 from .interface import Interface
 from .machine import Machine
+from .vm import libraries, tensors
 
 FORMAT = 1
 # Constants of this many bytes or more are weights. Smaller ones stay in the VM's constant pool.
@@ -75,7 +75,7 @@ class Library:
         if self._executable is not None:
             return self._executable
         try:
-            return native.open_code(self.code)
+            return libraries.open_code(self.code)
         except RuntimeError as error:
             raise LoadError(f"The system cannot load the model's code: {error}") from error
 

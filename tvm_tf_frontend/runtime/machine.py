@@ -9,7 +9,7 @@ from pathlib import Path
 import tvm_ffi
 
 from ..errors import LoadError
-from . import native
+from .vm import libraries
 
 # The extensions that LLVM may use unasked: its name for each, and Linux's.
 _X86_FLAGS = {
@@ -102,10 +102,10 @@ def x86_features() -> set[str]:
 
 def why_no_gpu() -> str | None:
     try:
-        native.open_cuda()
+        libraries.open_cuda()
     except LoadError as error:
         return str(error)
     exists = 0  # tvm::runtime::DeviceAttrKind::kExist
-    if not native.function("runtime.GetDeviceAttr")(int(tvm_ffi.DLDeviceType.kDLCUDA), 0, exists):
+    if not libraries.function("runtime.GetDeviceAttr")(int(tvm_ffi.DLDeviceType.kDLCUDA), 0, exists):
         return "NVIDIA's driver finds no GPU here, or is older than CUDA 13 needs"
     return None

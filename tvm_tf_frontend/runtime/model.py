@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from ..errors import LoadError, RunError, UsageError
-from . import host, native, tensors
+from . import host
 from . import threads as thread_pool
 from .feeds import Inputs, describe
 from .interface import TensorSpec
 from .library import Library, Manifest
 from .profile import Profile, profile
-from .session import Executable, Session
 from .text import printable
+from .vm import libraries, tensors
+from .vm.session import Executable, Session
 
 # All models share it: while one captures a CUDA graph, CUDA refuses the allocations and copies of others.
 _GPU_TURN = threading.RLock()
@@ -126,7 +127,7 @@ class Model:
         try:
             return Session(self._program)
         except (LoadError, RuntimeError, ValueError, TypeError) as error:
-            theirs, ours = self.manifest.tvm_version, native.tvm_version()
+            theirs, ours = self.manifest.tvm_version, libraries.tvm_version()
             if theirs == ours or isinstance(error, RunError):
                 raise
             cause = str(error).strip().partition("\n")[0]

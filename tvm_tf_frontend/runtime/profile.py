@@ -10,9 +10,9 @@ from typing import Any
 
 import tvm_ffi
 
-from . import native
-from .session import Executable, Session
 from .text import printable
+from .vm import libraries
+from .vm.session import Executable, Session
 
 _BOOKKEEPING = ("vm.builtin.", "ffi.", "get_params", "shape_func")
 
@@ -57,7 +57,7 @@ class _Stopwatch:
         if not isinstance(callee, tvm_ffi.Function) or name.startswith(_BOOKKEEPING):
             return
         if self._program.on_gpu:
-            native.synchronize(self._program.device)
+            libraries.synchronize(self._program.device)
             now = perf_counter()
         if before:
             self._start = perf_counter()
@@ -72,7 +72,7 @@ def _session_without_graphs(program: Executable) -> Session:
     A VM looks its builtins up once, when it is made. GPU models take turns, so no other is made meanwhile.
     """
     name = "vm.builtin.cuda_graph.run_or_capture"
-    replay = native.function(name)
+    replay = libraries.function(name)
 
     def call(_: Any, function: Any, arguments: Sequence[Any], *key: Any) -> Any:
         return owner.vm["invoke_closure"](function, *arguments)

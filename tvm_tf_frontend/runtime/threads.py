@@ -14,16 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from . import native
+from .vm import libraries
 
 # An idle worker spins for a few milliseconds, where TVM's default burns a core for a fifth of a second.
 os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "10000")
 
 _SHARE_ALL_CORES = -3
-_configure_pool = native.function("runtime.config_threadpool")
-_pool_threads = native.function("runtime.NumThreads")
+_configure_pool = libraries.function("runtime.config_threadpool")
+_pool_threads = libraries.function("runtime.NumThreads")
 # tvm::runtime::threading::SetMaxConcurrency(int). Unlike the above, it does not start a pool.
-_set_max_concurrency = native.runtime["_ZN3tvm7runtime9threading17SetMaxConcurrencyEi"]
+_set_max_concurrency = libraries.runtime["_ZN3tvm7runtime9threading17SetMaxConcurrencyEi"]
 
 
 def resolve(threads: int | None) -> int:

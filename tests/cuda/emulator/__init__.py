@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 from tvm_tf_frontend.compiler.cuda import toolkit
-from tvm_tf_frontend.runtime import native, session
+from tvm_tf_frontend.runtime.vm import libraries, session
 
 HERE = Path(__file__).parent
 _NAIVE_ALLOCATOR = 1
@@ -55,15 +55,15 @@ def _build(name, *arguments, source=None):
 def runtime():
     """Once loaded under the names of NVIDIA's libraries, ours are the ones that TVM and models get."""
     versions = Path(_folder.name, "versions")
-    versions.write_text(f"{native.CUDA_RUNTIME} {{ global: cu*; __cuda*; }};")
-    linking = f"-Wl,-soname,{native.CUDA_RUNTIME},--version-script={versions}"
+    versions.write_text(f"{libraries.CUDA_RUNTIME} {{ global: cu*; __cuda*; }};")
+    linking = f"-Wl,-soname,{libraries.CUDA_RUNTIME},--version-script={versions}"
     library = ctypes.CDLL(
         _build("runtime.so", HERE / "runtime.cc", HERE / "threads.cc", linking), ctypes.RTLD_GLOBAL
     )
     ctypes.CDLL(_build("driver.so", "-xc++", "-", "-Wl,-soname,libcuda.so.1", source=""))
     library.emulator_add.argtypes = [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_char_p]
     library.emulator_add.restype = ctypes.c_char_p
-    native.open_cuda()
+    libraries.open_cuda()
     return library
 
 

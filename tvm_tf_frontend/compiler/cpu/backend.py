@@ -10,16 +10,17 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from ...runtime.tensors import NUMPY_ALIGNMENT
+from ...runtime.vm.tensors import NUMPY_ALIGNMENT
 from ...symbolic.algebra import Index
 from ..calls import Launch, Step
+from ..host import frame, writer
 from ..ir import control
 from ..ir.control import Region
 from ..ir.graph import Constant, Effect, Graph
 from ..options import Options
 from ..passes.fuse import FusedKernel, fuse
 from ..passes.patterns import Pass
-from . import content, depth_first, frame, function, general, host, lower, units
+from . import content, depth_first, function, general, lower, units
 from .gemm import Gemm
 from .general import Functions
 from .machine import Cpu
@@ -97,11 +98,11 @@ class CpuBackend:
 
     def native(self, name: str, region: Region, steps: Mapping[Region, Sequence[Step]]) -> Sequence[Constant]:
         """Add a packed function that runs a region, and give the constants that it takes last."""
-        made = host.generate(name, region, steps, {f.name: f for f in self.functions.values()})
+        made = writer.generate(name, region, steps, {f.name: f for f in self.functions.values()})
         self._host |= made.functions
         for step in itertools.chain.from_iterable(steps.values()):
             if isinstance(step, control.OpaqueKernel):
-                self._opaque[host.kernel_name(step)] = step.function
+                self._opaque[writer.kernel_name(step)] = step.function
         return made.constants
 
     def _schedule(self, kernel: FusedKernel) -> Schedule:

@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import tirx
 
 from ...tir.writer import int64
-from .frame import DATA, EMPTY, OWNER, TAG, Frame, Words, pointer
+from ..host.frame import DATA, EMPTY, OWNER, TAG, Frame, Words, pointer
 from .tir import Value
 
 # A TVMFFIAny: a type index and a payload.

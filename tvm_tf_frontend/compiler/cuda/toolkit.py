@@ -14,7 +14,7 @@ from pathlib import Path
 from tvm_ffi import libinfo
 
 from ...errors import BuildError, UsageError
-from ...runtime.native import CUDA_RUNTIME
+from ...runtime.vm.libraries import CUDA_RUNTIME
 
 HEADERS = Path(__file__).with_name("include")
 

@@ -9,20 +9,20 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from .. import dialect
-from ..symbolic.algebra import Index
-from . import calls, tracing
-from .backend import Backend
-from .calls import Launch, Step
-from .cpu.backend import CpuBackend
-from .importer import regions
-from .importer.lift import Shared, op_name
-from .importer.sequences import SequenceLifter
-from .ir import control
-from .ir.control import Region
-from .ir.graph import Binding, Effect, Graph
-from .ir.printer import Printer
-from .passes import rewrite
+from ... import dialect
+from ...symbolic.algebra import Index
+from .. import calls, tracing
+from ..backend import Backend
+from ..calls import Launch, Step
+from ..cpu.backend import CpuBackend
+from ..importer import regions
+from ..importer.lift import Shared, op_name
+from ..ir import control
+from ..ir.control import Region
+from ..ir.graph import Binding, Effect, Graph
+from ..ir.printer import Printer
+from ..passes import rewrite
+from .sequences import SequenceLifter
 
 # Kernel name -> {"nodes": the names of the bindings that it computes, "flops": those of one call, or None}.
 Kernels = dict[str, dict[str, Any]]

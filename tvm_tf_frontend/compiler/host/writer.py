@@ -12,13 +12,13 @@ from ...symbolic import dtypes
 from ...symbolic.algebra import Expr, Index
 from ...tir.writer import int64
 from ..calls import Launch, Step
+from ..cpu import ffi, tir
+from ..cpu.code import Register
+from ..cpu.function import Function, flat_tensor
 from ..ir import control, dims, graph
 from ..ir.control import Region
 from ..ir.graph import Constant, Effect, Input, Node
-from . import ffi, tir
-from .code import Register
 from .frame import ALIGNMENT, DATA, EMPTY, OWNER, TAG, Frame, HostFunction, Words, pointer, status_of
-from .function import Function, flat_tensor
 
 # A tensor of at most this many bytes that cannot outlive its region has a place in the frame.
 _SMALL = 512

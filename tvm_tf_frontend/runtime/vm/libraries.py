@@ -17,7 +17,7 @@ from pathlib import Path
 
 import tvm_ffi
 
-from ..errors import LoadError
+from ...errors import LoadError
 
 CPU = tvm_ffi.device("cpu", 0)
 CUDA_RUNTIME = "libcudart.so.13"  # the one that TVM's wheels link to

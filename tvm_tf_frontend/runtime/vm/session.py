@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from ..errors import CHECK_CLOSE, CHECK_OPEN, Error, RunError
-from . import native, tensors, threads
-from .feeds import Inputs, Value
-from .host import Host
-from .interface import TensorSpec
-from .library import LARGE, Library
+from ...errors import CHECK_CLOSE, CHECK_OPEN, Error, RunError
+from .. import threads
+from ..feeds import Inputs, Value
+from ..host import Host
+from ..interface import TensorSpec
+from ..library import LARGE, Library
+from . import libraries, tensors
 
 _POOLED_ALLOCATOR = 2
 # The dtypes that do not pass from TVM to NumPy through DLPack as they are.
@@ -33,7 +34,7 @@ class Executable:
         if self.on_gpu:
             self.weights = [tensors.copied(weight, self.device) for weight in self.weights]
         self.weight_spans = [_span(weight) for weight in self.weights]
-        self._weights_module = native.weights_module(self.weights)
+        self._weights_module = libraries.weights_module(self.weights)
         self._executable = library.executable
         self.host = Host(self.interface.host, self.device) if self.interface.host else None
 
@@ -41,7 +42,7 @@ class Executable:
         vm = self._executable["vm_load_executable"]()
         vm.import_module(self._weights_module)
         # The VM does its shape arithmetic on the last device.
-        devices = [self.device, native.CPU] if self.on_gpu else [native.CPU]
+        devices = [self.device, libraries.CPU] if self.on_gpu else [libraries.CPU]
         settings = [(device.dlpack_device_type(), device.index, _POOLED_ALLOCATOR) for device in devices]
         vm["vm_initialization"](*(value for setting in settings for value in setting))
         return vm
@@ -82,7 +83,7 @@ class _Stage:
 
     def _grow(self, size: int) -> None:
         self.memory = tensors.allocate(size, self._device)
-        self._bytes = tensors.as_array(self.memory) if self._device == native.CPU else None
+        self._bytes = tensors.as_array(self.memory) if self._device == libraries.CPU else None
 
 
 class Session:
@@ -174,7 +175,7 @@ class Session:
                 shared = array.nbytes < LARGE or self._is_shared(value, [*results[:position], *state])
                 outputs.append(array.copy() if shared else array)
         if self._program.on_gpu:
-            native.synchronize(self._program.device)
+            libraries.synchronize(self._program.device)
         return outputs
 
     def _is_shared(self, tensor: tvm_ffi.Tensor, others: Sequence[Any]) -> bool:

@@ -22,8 +22,8 @@ import tvm
 from tvm import tirx
 
 from ...tir.writer import Writer, buffer, int64
-from .code import ON_STACK, Register
-from .tir import Value
+from ..cpu.code import ON_STACK, Register
+from ..cpu.tir import Value
 
 TAG, OWNER, DATA = range(3)
 # Tags. Those from `FIRST_OBJECT` on are TVM's objects, which count their own references.

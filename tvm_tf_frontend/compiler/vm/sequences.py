@@ -7,9 +7,9 @@ import tvm
 from tvm import relax
 
 from ... import dialect
+from ..importer.lift import IN_PLACE, Lifter, Shared, is_typed
 from ..ir import dims, graph
 from ..ir.graph import AssumeShape, Binding, Constant, Graph, Input, Node
-from .lift import IN_PLACE, Lifter, Shared, is_typed
 
 
 class SequenceLifter(Lifter):

@@ -11,15 +11,15 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax import transform
 
-from .. import dialect
+from ... import dialect
+from ..backend import Backend
+from ..cpu.backend import CpuBackend, CpuCode
+from ..cuda.backend import CudaBackend
+from ..cuda.toolkit import Object
+from ..importer import ops
+from ..options import Options
 from . import checks, storage
-from .backend import Backend
-from .cpu.backend import CpuBackend, CpuCode
-from .cuda.backend import CudaBackend
-from .cuda.toolkit import Object
 from .functions import FunctionCompiler, Kernels
-from .importer import ops
-from .options import Options
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from ..dialect import FUNCTION_NAME
-from ..errors import CHECK_OPEN
+from ...dialect import FUNCTION_NAME
+from ...errors import CHECK_OPEN
 
 _STORE_TO_HEAP = 1  # the VM's MatchShapeCode
 

@@ -6,8 +6,8 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from ..runtime import tensors
-from ..runtime.library import LARGE
+from ...runtime.library import LARGE
+from ...runtime.vm import tensors
 
 _ALLOCATIONS = ("relax.vm.alloc_storage", "relax.memory.alloc_storage")
 

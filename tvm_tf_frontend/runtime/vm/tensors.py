@@ -9,7 +9,7 @@ import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
 import numpy as np
 import tvm_ffi
 
-from . import native
+from . import libraries
 
 # A cache line. TVM's kernels assume it, and may crash on less.
 ALIGNMENT = 64
@@ -19,9 +19,9 @@ NUMPY_ALIGNMENT = 16
 ONLY_IN_NUMPY = ("complex64", "complex128", "string")
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 _dtype = cache(tvm_ffi.dtype)
-_create_view = native.function("runtime.TVMTensorCreateView")
-_allocate = native.function("runtime.TVMTensorAllocWithScope")
-copy = native.function("runtime.TVMTensorCopyFromTo")
+_create_view = libraries.function("runtime.TVMTensorCreateView")
+_allocate = libraries.function("runtime.TVMTensorAllocWithScope")
+copy = libraries.function("runtime.TVMTensorCopyFromTo")
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def as_array(tensor: tvm_ffi.Tensor, dtype: str | None = None) -> np.ndarray:
     return memory.view(dtype or str(tensor.dtype)).reshape(shape)
 
 
-def from_numpy(array: np.ndarray, device: tvm_ffi.Device = native.CPU) -> Any:
+def from_numpy(array: np.ndarray, device: tvm_ffi.Device = libraries.CPU) -> Any:
     """A copy of any array, as the VM takes it."""
     if array.dtype == object:
         return Strings(array)
@@ -87,4 +87,4 @@ def to_numpy(value: tvm_ffi.Tensor | Strings, dtype: str | None = None) -> np.nd
     """A copy of anything that the VM returns."""
     if isinstance(value, Strings):
         return value.array.copy()
-    return as_array(copied(value, native.CPU), dtype)
+    return as_array(copied(value, libraries.CPU), dtype)

@@ -1,0 +1,1 @@
+"""Native host code: all that a program does between its kernels."""

@@ -1,0 +1,1 @@
+"""Compiling for TVM's Relax VM, where native host code cannot be had."""
