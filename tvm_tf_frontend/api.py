@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import tvm
 
 from . import compiler
-from .compiler import entry, export
+from .compiler import entry
 from .errors import UsageError
 from .runtime import threads as thread_pool
 from .runtime.model import Model
@@ -95,7 +95,7 @@ def build(
     options = compiler.Options(winograd=winograd, precision=precision, fast_math=fast_math)
     _check(resolved, options, threads)
     mod, interface = entry.bind(mod, params or {})
-    return Model(export.build(mod, interface, resolved, options), threads)
+    return Model(compiler.compile_module(mod, interface, resolved, options), threads)
 
 
 def compile(
@@ -113,6 +113,7 @@ def compile(
     # A mistake in these should not wait for the conversion.
     resolved = compiler.resolve_target(target, arch)
     _check(resolved, compiler.Options(precision=precision), threads)
+    compiler.prepare(resolved)
     mod, params = from_tensorflow(graph, **options)
     return build(
         mod, resolved, params, threads=threads, winograd=winograd, precision=precision, fast_math=fast_math

@@ -88,6 +88,13 @@ def _typed(value: Any, kind: Any) -> Any:
 
 # `(shape of one flag, None, 1, 0, 1, message)` raises unless the flag is 1. Relax's `assert_op` needs Python.
 ASSERT = "vm.builtin.match_shape"
+
+
+def is_check(arguments: Any) -> bool:
+    """Whether a call of ASSERT has that form, among the others that the builtin takes."""
+    return [getattr(x, "value", None) for x in arguments[2:-1]] == [1, 0, 1]
+
+
 # `(tuple, position)`, for a tuple whose type Relax does not know.
 FIELD = "vm.builtin.tuple_getitem"
 # `(shape)` is the same shape, with dims into which TVM cannot look.
@@ -100,3 +107,9 @@ READ_FLAG = "vm.builtin.read_if_cond"
 MAKE_SHAPE = "ffi.Shape"
 # `(tensor, shape)` is a view. Unlike in Relax's `reshape`, a 0 means 0.
 VIEW = "vm.builtin.reshape"
+
+# A list is a dictionary from position to element: `()` is a new one, `(list, position)` is whether an
+# element is there, is that element, or removes it, and `(list, position, element)` stores one.
+LIST_NEW = "ffi.Dict"
+LIST_HAS, LIST_GET, LIST_ERASE = "ffi.DictCount", "ffi.DictGetItem", "ffi.DictErase"
+LIST_SET = "ffi.DictSetItem"

@@ -5,12 +5,11 @@ from functools import cache
 
 import numpy as np
 import pytest
-import tvm
 from tvm import relax, tirx
 from tvm.target import codegen
 
+import tvm_tf_frontend as ttf
 from tvm_tf_frontend import compiler
-from tvm_tf_frontend.runtime.vm import libraries
 
 # What each instruction set needs of this machine, to be run here.
 INSTRUCTION_SETS = {"x86-64": "sse2", "x86-64-v3": "avx2", "x86-64-v4": "avx512vl", "aarch64": "neon"}
@@ -38,31 +37,27 @@ def module(function, arrays, unknown=()):
 
 def build(function, arrays, unknown=(), target="llvm", **options):
     mod = module(function, arrays, unknown)
-    return compiler.compile_module(mod, compiler.resolve_target(target), compiler.Options(**options))
+    return ttf.build(mod, target, **options)
 
 
-def load(compiled):
-    compiled.executable.mod.import_module(libraries.weights_module(compiled.weights))
-    main = relax.VirtualMachine(compiled.executable.mod, tvm.cpu())["main"]
-
+def load(model):
     def call(*arrays):
-        result = main(*map(tvm.runtime.tensor, arrays))
-        return result.numpy() if isinstance(result, tvm.runtime.Tensor) else [x.numpy() for x in result]
+        result = model(*arrays)
+        return list(result) if isinstance(result, tuple) else result
 
     return call
 
 
 def run(function, arrays, unknown=(), target="llvm", **options):
-    compiled = build(function, arrays, unknown, target, **options)
+    model = build(function, arrays, unknown, target, **options)
     if not runs_here(target):
-        library = compiled.executable.mod.imports[0]
-        assert library.inspect_source("asm")
+        assert model.manifest.kernels
         pytest.skip(f"compiled for {target}, which this machine cannot run")
-    return load(compiled)(*arrays)
+    return load(model)(*arrays)
 
 
-def kinds(compiled):
-    return sorted(name.rpartition("_")[0] for name in compiled.kernels)
+def kinds(model):
+    return sorted(name.rpartition("_")[0] for name in model.manifest.kernels)
 
 
 def const(array):

@@ -5,7 +5,6 @@ import pytest
 import tensorflow as tf
 
 import tvm_tf_frontend as ttf
-from tvm_tf_frontend import compiler
 
 from .support import kinds
 
@@ -65,7 +64,7 @@ def test_every_kernel_is_generated(name, dtype, batch_is_known):
     shapes = [first if batch_is_known else (None, *first[1:]), *others]
     signature = [tf.TensorSpec(shape, dtype) for shape in shapes]
     mod, _ = ttf.from_tensorflow(tf.function(function, input_signature=signature, autograph=False))
-    found = kinds(compiler.compile_module(mod, compiler.resolve_target("llvm"), compiler.Options()))
+    found = kinds(ttf.build(mod))
     assert set(found) <= {*PRODUCTS, "map"}
     assert np.isin(found, [*PRODUCTS]).sum() >= products
 

@@ -15,7 +15,7 @@ X = random(np.random.default_rng(0), (5, 12))
 
 
 def compiled(mod):
-    return load(compiler.compile_module(mod, compiler.resolve_target("llvm"), compiler.Options()))
+    return load(ttf.build(mod))
 
 
 def test_operators_without_a_generator():

@@ -48,7 +48,7 @@ def dense(weights=W, **options):
 
 
 def layers():
-    """Two symbols, several shape functions, and a kernel that TVM lowers."""
+    """Two symbols, shape arithmetic, and a kernel that TVM lowers."""
 
     def forward(emit, x, y):
         product = emit(op.matmul(emit(op.concat([x, y])), const(W)))
@@ -161,14 +161,15 @@ def test_the_key_covers_the_target_the_compiler_and_its_settings(monkeypatch):
 
 
 def test_the_key_of_tir_tells_close_constants_apart():
-    backend = CpuBackend(compiler.resolve_target("llvm"), compiler.Options(), may_link=True)
-    backend.prefer_linking()
+    backend = CpuBackend(compiler.resolve_target("llvm"), compiler.Options())
+    backend._split()
     values = [0.0, -0.0, 0.1, np.nextafter(0.1, 1), 5e-324, np.inf, -np.inf, np.nan]
     bodies = [tirx.Evaluate(tirx.FloatImm("float64", float(value))) for value in values]
     functions = [{tvm.ir.GlobalVar("f"): tirx.PrimFunc([], body)} for body in bodies]
-    made = [backend._unit("general", tvm.IRModule, each) for each in functions]
-    backend.builder.objects(made)
-    assert len({unit.key for unit in made}) == len(values)
+    with backend.builder:
+        for each in functions:
+            backend._add_unit("general", tvm.IRModule, each)
+    assert len({unit.key for unit in backend._units}) == len(values)
 
 
 @dataclass(eq=False, repr=False)

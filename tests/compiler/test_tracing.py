@@ -28,12 +28,12 @@ def test_every_stage_is_dumped(tmp_path, monkeypatch):
     monkeypatch.setenv("TVM_TF_DUMP", str(tmp_path / "new"))
     ttf.compile(recurrent)
     files = {path.name.partition("-")[2]: path.read_text() for path in sorted((tmp_path / "new").iterdir())}
-    stages = [name.split(".")[1] for name in files if name.startswith("rnn.")]
+    stages = [name.split(".")[1] for name in files if name.startswith("main.")]
     assert stages == ["import", "canonicalise", "fold", "lower", "merge", "fuse"]
-    assert all(f"{node}(" in files["rnn.import.ir"] for node in ("While", "If", "MatMul", "OpaqueKernel"))
-    assert files["rnn.fold.ir"].startswith("# fold_affine: 1\n")
-    assert "Gemm(" in files["rnn.lower.ir"] and "MatMul(" not in files["rnn.lower.ir"]
-    assert "= gemm_" in files["rnn.fuse.ir"] and "/product'" in files["rnn.fuse.ir"]
+    assert all(f"{node}(" in files["main.import.ir"] for node in ("While", "If", "MatMul", "OpaqueKernel"))
+    assert files["main.fold.ir"].startswith("# fold_affine: 1\n")
+    assert "Gemm(" in files["main.lower.ir"] and "MatMul(" not in files["main.lower.ir"]
+    assert "= gemm_" in files["main.fuse.ir"] and "/product'" in files["main.fuse.ir"]
 
 
 def test_the_code_is_dumped_though_the_cache_has_it(tmp_path, monkeypatch):

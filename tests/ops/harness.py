@@ -252,7 +252,9 @@ def run_compiled(graph_def, feeds, outputs, engine, **options):
             return run_compiled(graph_def, feeds, outputs, "llvm", **options | threaded)
     options |= {"inputs": list(feeds), "outputs": outputs}
     if engine != "stock":
-        results = ttf.compile(graph_def, target=engine, **options).run(feeds)
+        model = ttf.compile(graph_def, target=engine, **options)
+        assert model.manifest.is_native or model.manifest.machine.device != "cpu"
+        results = model.run(feeds)
         return [results[name] for name in outputs]
     module, _ = ttf.from_tensorflow(graph_def, **options)
     main = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]

@@ -6,21 +6,25 @@ import pytest
 import tensorflow as tf
 
 import tvm_tf_frontend as ttf
-from tvm_tf_frontend.runtime import threads
 
 from .harness import assert_same, on_two_threads
 
 
-def test_small_work_is_shared_by_two_threads():
+def dumped(folder):
+    return "".join(path.read_text() for path in folder.glob("*.tir"))
+
+
+def test_small_work_is_shared_by_two_threads(tmp_path, monkeypatch):
+    monkeypatch.setenv("TVM_TF_DUMP", str(tmp_path / "shared"))
     signature = [tf.TensorSpec([2, 3])]
     softmax = tf.function(lambda x: tf.nn.softmax(x), input_signature=signature)
     with on_two_threads() as options:
         shared = ttf.compile(softmax, **options)
-    launch = b"TVMBackendParallelLaunch"
-    assert launch in shared._library.code
-    assert launch not in ttf.compile(softmax, **options)._library.code
     np.testing.assert_allclose(shared(np.ones([2, 3], np.float32)), np.full([2, 3], 1 / 3), 1e-6)
-    assert threads.call(shared.threads, threads._pool_threads, ()) == 2
+    assert shared.threads == 2 and "pragma_parallel" in dumped(tmp_path / "shared")
+    monkeypatch.setenv("TVM_TF_DUMP", str(tmp_path / "alone"))
+    ttf.compile(softmax, **options)
+    assert "pragma_parallel" not in dumped(tmp_path / "alone")
 
 
 @pytest.mark.parametrize("value", [1, 2**-6])

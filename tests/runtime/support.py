@@ -3,11 +3,14 @@
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 from tvm import relax, tirx
 
 import tvm_tf_frontend as ttf
+from tvm_tf_frontend.compiler import link
 from tvm_tf_frontend.runtime.interface import ATTRIBUTE, Interface, TensorSpec
 
 PARTS = {"complex64": "float32", "complex128": "float64"}
@@ -57,6 +60,13 @@ def adder(addend, **options):
     specs = [TensorSpec(name, "float32", addend.shape) for name in "xy"]
     mod = module(lambda bb, x: [bb.emit(relax.op.add(x, constant(addend)))], specs[:1], specs[1:])
     return ttf.build(mod, **options)
+
+
+@contextmanager
+def on_the_vm():
+    """What is built meanwhile is built as on a machine with no C compiler."""
+    with mock.patch.object(link, "c_compiler", lambda architecture: None):
+        yield
 
 
 def python(script, *arguments, **options):

@@ -41,15 +41,16 @@ def test_weights_in_loops_are_saved_after_the_code(recurrent, tmp_path):
     function, expected = recurrent
     ttf.compile(function).save(tmp_path / "model.so")
     saved = Library.read(tmp_path / "model.so")
-    assert saved.weights
-    assert not any(weight.tobytes() in saved.code for weight in saved.weights)
+    _, *large = saved.weights
+    assert large
+    assert not any(weight.tobytes() in saved.code for weight in large)
     model = ttf.load(tmp_path / "model.so", threads=2)
     assert model.threads == 2
     for value, truth in zip([X, tf.constant(X), X.tolist()], expected, strict=True):
         assert_allclose(model(value), truth, atol=1e-5)
 
     (product,) = [k for k in model.profile({"x": X}) if any("product" in node for node in k.nodes)]
-    assert product.name.startswith("loop_") and product.calls == 1
+    assert product.name.startswith("gemm_") and product.calls > 1
 
 
 @pytest.mark.parametrize("bound", [0, 1, 2])

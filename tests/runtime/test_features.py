@@ -23,12 +23,13 @@ def pretend(monkeypatch, name, flags):
     monkeypatch.setattr(machine, "cpu_flags", lambda: flags)
 
 
-def test_a_virtual_machine_that_hides_features_runs_what_it_compiles(monkeypatch):
+def test_a_virtual_machine_that_hides_features_runs_what_it_compiles(monkeypatch, tmp_path):
+    monkeypatch.setenv("TVM_TF_DUMP", str(tmp_path))
     pretend(monkeypatch, "emeraldrapids", machine.cpu_flags() & V2)
     model = adder(range(64))
     assert model([1] * 64).tolist() == list(range(1, 65))
     assert set(model.manifest.machine.features) <= {"sse3", "ssse3", "sse4.1", "sse4.2", "popcnt"}
-    kernels = model._library.executable.imports[0].inspect_source("asm")
+    kernels = "".join(path.read_text() for path in tmp_path.glob("*.s"))
     assert "addps" in kernels and "vaddps" not in kernels
 
 

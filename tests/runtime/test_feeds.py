@@ -8,8 +8,8 @@ from numpy.testing import assert_array_equal
 from tvm import relax
 
 import tvm_tf_frontend as ttf
+from tvm_tf_frontend.runtime import arrays
 from tvm_tf_frontend.runtime.interface import TensorSpec
-from tvm_tf_frontend.runtime.vm import tensors
 
 from .support import identity, module, vector
 
@@ -74,7 +74,7 @@ def test_too_many_positions(model):
 
 
 def unaligned(array):
-    memory = tensors.aligned_bytes(array.nbytes + 1)[1:].view(array.dtype).reshape(array.shape)
+    memory = arrays.aligned_bytes(array.nbytes + 1)[1:].view(array.dtype).reshape(array.shape)
     memory[...] = array
     return memory
 

@@ -12,12 +12,13 @@ from numpy.testing import assert_array_equal
 from tvm import relax
 
 import tvm_tf_frontend as ttf
-from tvm_tf_frontend.compiler import export
+from tvm_tf_frontend.compiler import link
 from tvm_tf_frontend.runtime import library, machine
-from tvm_tf_frontend.runtime.library import LARGE, Library
-from tvm_tf_frontend.runtime.vm import libraries
+from tvm_tf_frontend.runtime.arrays import LARGE
+from tvm_tf_frontend.runtime.library import Library
+from tvm_tf_frontend.runtime.native import abi
 
-from .support import adder, identity, python
+from .support import adder, identity, on_the_vm, python
 
 WEIGHT = np.arange(LARGE, dtype=np.float32)
 ONES = np.ones_like(WEIGHT)
@@ -30,14 +31,24 @@ def saved(tmp_path_factory):
     return path
 
 
-def test_one_file_that_runs_without_tensorflow_or_the_compiler(saved):
+@pytest.fixture(scope="module")
+def bytecode(tmp_path_factory):
+    path = tmp_path_factory.mktemp("bytecode") / "model.so"
+    with on_the_vm():
+        adder(WEIGHT).save(path)
+    return path
+
+
+def test_one_file_that_runs_without_tensorflow_or_the_compiler(saved, bytecode):
     assert os.listdir(saved.parent) == [saved.name]
     script = """
         import sys, numpy as np, tvm_tf_frontend as ttf
         model = ttf.load(sys.argv[1])
-        print(model(np.ones(model.inputs[0].shape, np.float32))[-1], {"tensorflow", "tvm"} & set(sys.modules))
+        imported = {"tensorflow", "tvm", "tvm_ffi", "ml_dtypes"} & set(sys.modules)
+        print(model(np.ones(model.inputs[0].shape, np.float32))[-1], sorted(imported))
     """
-    assert python(script, saved) == f"{LARGE}.0 set()"
+    assert python(script, saved) == f"{LARGE}.0 []"
+    assert python(script, bytecode) == f"{LARGE}.0 ['ml_dtypes', 'tvm_ffi']"
 
 
 def test_saving_a_model_that_has_run_is_silent(tmp_path, capfd):
@@ -96,7 +107,7 @@ def flipped(position):
     ],
 )
 def test_a_bad_file_is_refused_before_its_code_is_loaded(saved, tmp_path, monkeypatch, spoil, message):
-    monkeypatch.delattr(libraries, "open_code")
+    monkeypatch.delattr(abi, "Code")
     (tmp_path / "bad.so").write_bytes(spoil(saved.read_bytes()))
     with pytest.raises(ttf.LoadError, match=f"bad.so .*{message}"):
         ttf.load(tmp_path / "bad.so")
@@ -110,16 +121,14 @@ def test_a_missing_file_and_a_folder(saved, tmp_path):
             ttf.load(path)
 
 
-def test_a_file_that_does_not_say_that_it_borrows_inputs_gets_copies(saved, tmp_path, monkeypatch):
-    def fields_without(manifest):
-        return {key: value for key, value in dataclasses.asdict(manifest).items() if key != "borrows_inputs"}
-
-    monkeypatch.setattr(library, "asdict", fields_without)
-    Library.read(saved).write(tmp_path / "old.so")
+def test_a_file_that_does_not_say_that_it_borrows_inputs_gets_copies(bytecode, tmp_path):
+    old = Library.read(bytecode)
+    del vars(old.manifest)["borrows_inputs"]
+    old.write(tmp_path / "old.so")
     model = ttf.load(tmp_path / "old.so")
     assert not model.manifest.borrows_inputs
     np.testing.assert_array_equal(model(ONES), WEIGHT + 1)
-    assert model._idle[0]._stages[0].memory.numel() == ONES.nbytes
+    assert model._engine._idle["main"][0]._stages[0].memory.numel() == ONES.nbytes
 
 
 def as_if_from(version, saved, path, old=b"", new=b""):
@@ -131,8 +140,8 @@ def as_if_from(version, saved, path, old=b"", new=b""):
 
 
 @pytest.mark.parametrize("version", ["0.26.0", "0.27.1", "0.28.0"])
-def test_another_tvm_version_is_no_reason_to_refuse(saved, tmp_path, version):
-    assert_array_equal(ttf.load(as_if_from(version, saved, tmp_path / "other.so"))(ONES), WEIGHT + 1)
+def test_another_tvm_version_is_no_reason_to_refuse(bytecode, tmp_path, version):
+    assert_array_equal(ttf.load(as_if_from(version, bytecode, tmp_path / "other.so"))(ONES), WEIGHT + 1)
 
 
 @pytest.mark.parametrize(
@@ -144,9 +153,9 @@ def test_another_tvm_version_is_no_reason_to_refuse(saved, tmp_path, version):
     ],
     ids=["bytecode", "builtin", "module"],
 )
-def test_what_this_tvm_cannot_run_is_refused_on_loading(saved, tmp_path, old, new):
+def test_what_this_tvm_cannot_run_is_refused_on_loading(bytecode, tmp_path, old, new):
     with pytest.raises(ttf.LoadError, match=r"compiled with TVM 9\.0\.0, and this is TVM 0\."):
-        ttf.load(as_if_from("9.0.0", saved, tmp_path / "other.so", old, new))
+        ttf.load(as_if_from("9.0.0", bytecode, tmp_path / "other.so", old, new))
 
 
 @pytest.mark.skipif(machine.this_architecture() != "x86_64", reason="links for x86-64")
@@ -167,7 +176,7 @@ def test_cross_compiling(tmp_path):
     assert "neon" in model.manifest.machine.features
     with pytest.raises(ttf.RunError, match="compiled for aarch64"):
         model(ONES)
-    if export._linker("aarch64") is None:
+    if link.linker("aarch64") is None:
         with pytest.raises(ttf.BuildError, match="install gcc-aarch64-linux-gnu or lld"):
             model.save(tmp_path / "arm.so")
         return
@@ -194,11 +203,12 @@ def test_without_a_linker_a_model_runs_but_is_not_saved(tmp_path, monkeypatch):
 
 
 def test_a_path_that_cannot_be_written_is_refused_before_linking(tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "_link", lambda *_: pytest.fail("it linked"))
+    monkeypatch.setattr(link, "_link", lambda *_: pytest.fail("it linked"))
     monkeypatch.chdir(tmp_path)
     os.symlink("loop", "loop")
     os.mkfifo("pipe")
-    model = adder([1])
+    with on_the_vm():
+        model = adder([1])
     for bad in ("a" * 300, "a" * 300 + "/m.so", "nul\0", "\ud800", "", "new/", "loop", "pipe", "pipe/m.so"):
         with pytest.raises(ttf.UsageError, match="Cannot write"):
             model.save(bad)

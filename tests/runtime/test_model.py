@@ -1,9 +1,11 @@
 """Results, state, errors, threads and profiles."""
 
+import contextlib
 import copy
 import itertools
 import os
 import pickle
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,16 +17,27 @@ from tvm import relax, tirx
 
 import tvm_tf_frontend as ttf
 from tvm_tf_frontend.errors import CHECK_CLOSE, CHECK_OPEN
-from tvm_tf_frontend.runtime import threads
+from tvm_tf_frontend.runtime import arrays, threads
+from tvm_tf_frontend.runtime.arrays import LARGE
 from tvm_tf_frontend.runtime.interface import TensorSpec
-from tvm_tf_frontend.runtime.library import LARGE
-from tvm_tf_frontend.runtime.vm import tensors
+from tvm_tf_frontend.runtime.vm import pool
 
-from .support import adder, constant, module, python, vector
+from .support import adder, constant, module, on_the_vm, python, vector
+
+
+@pytest.fixture(scope="module", params=["native", "vm"])
+def build(request):
+    def build(mod):
+        with on_the_vm() if request.param == "vm" else contextlib.nullcontext():
+            model = ttf.build(mod)
+        assert model.manifest.is_native == (request.param == "native")
+        return model
+
+    return build
 
 
 @pytest.mark.parametrize("size", [4, LARGE // 4 - 1, LARGE // 4])
-def test_results_share_memory_with_nothing(size):
+def test_results_share_memory_with_nothing(build, size):
     ones = np.ones(size, np.float32)
 
     def body(bb, x, kept):
@@ -32,7 +45,7 @@ def test_results_share_memory_with_nothing(size):
         return [x, constant(ones), kept, new, fresh, bb.emit(relax.op.reshape(fresh, [size])), new]
 
     outputs = [vector(name, size) for name in "abcdef"]
-    model = ttf.build(module(body, [vector("x", size)], outputs, {"kept": 5 * ones}))
+    model = build(module(body, [vector("x", size)], outputs, {"kept": 5 * ones}))
     calls = []
     for step in range(3):
         results = model(ones)
@@ -46,21 +59,20 @@ def test_results_share_memory_with_nothing(size):
 
 
 @pytest.fixture(scope="module")
-def _accumulator():
+def _accumulator(build):
     """Adds x to a total, and returns the x of the call before. It insists on two elements."""
 
     def body(bb, x, total, last):
         total = bb.emit(total + relax.op.sum(x))
         message = tvm.ir.StringImm(f"{CHECK_OPEN}node 'pair' (Assert): a << b >> c{CHECK_CLOSE}")
-        heap, codes = relax.op.null_value(), map(relax.prim_value, (1, 0, 2))
+        heap, codes = relax.op.null_value(), map(relax.prim_value, (1, 0, 1))
+        flag = relax.ShapeExpr([tirx.Cast("int64", tirx.EQ(x.ty.shape[0], tirx.IntImm("int64", 2)))])
         check = relax.ExternFunc("vm.builtin.match_shape")
-        bb.emit(relax.Call(check, [x, heap, *codes, message], ty_args=[relax.TupleType([])]))
+        bb.emit(relax.Call(check, [flag, heap, *codes, message], ty_args=[relax.TupleType([])]))
         return [total, last, total, bb.match_cast(x, relax.TensorType([2], "float32"))]
 
     state = {"total": np.array(100, np.float32), "last": np.zeros(2, np.float32)}
-    return ttf.build(
-        module(body, [vector("x")], [TensorSpec("total", "float32", ()), vector("last", 2)], state)
-    )
+    return build(module(body, [vector("x")], [TensorSpec("total", "float32", ()), vector("last", 2)], state))
 
 
 @pytest.fixture
@@ -106,7 +118,7 @@ def test_a_large_input_is_read_where_it_is(offset):
     size, outputs = 1 << 16, [vector(name, 1 << 16) for name in ("same", "sums", "more")]
     model = ttf.build(module(body, [vector("x", size)], outputs, {"last": np.zeros(size, np.float32)}))
     assert model.manifest.borrows_inputs
-    x = tensors.aligned_bytes(4 * size + offset)[offset:].view(np.float32)
+    x = arrays.aligned_bytes(4 * size + offset)[offset:].view(np.float32)
     for value, last in ((1, 0), (2, 1)):
         x[:] = value
         same, sums, more = model(x)
@@ -116,18 +128,23 @@ def test_a_large_input_is_read_where_it_is(offset):
 
 def test_a_large_input_is_neither_copied_nor_kept():
     model, x = adder(np.ones(1 << 16)), np.ones(1 << 16, np.float32)
-    assert (model(x) == 2).all()
+    tracemalloc.start()
+    try:
+        result = model(x)
+        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
+    finally:
+        tracemalloc.stop()
+    assert (result == 2).all()
     watched = weakref.ref(x)
     del x
     assert watched() is None
-    assert model._idle[0]._stages[0].memory.numel() == 0
 
 
-def test_running_out_of_memory_is_an_error():
+def test_running_out_of_memory_is_an_error(build):
     def body(bb, x):
         return [bb.emit(relax.op.ones([x.ty.shape[0] * 2**45], "float32"))]
 
-    model = ttf.build(module(body, [vector("x")], [vector("y")]))
+    model = build(module(body, [vector("x")], [vector("y")]))
     with pytest.raises(ttf.RunError, match="not enough memory"):
         model([1, 2])
     assert model([]).size == 0
@@ -142,8 +159,8 @@ def test_calls_from_many_threads(accumulator):
             assert_array_equal(model(x), x + np.arange(50_000))
             accumulator([1, 0])
 
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(work, range(4)))
+    with ThreadPoolExecutor(4) as callers:
+        list(callers.map(work, range(4)))
     assert accumulator([0, 0])[0] == 300
 
 
@@ -158,19 +175,19 @@ def test_profile_times_kernels_and_leaves_the_state(accumulator):
 def tasks_seen(count):
     """Ask TVM how many tasks a parallel loop would be cut into."""
     name = "_ZN3tvm7runtime9threading14MaxConcurrencyEv"
-    serial = threads.libraries.runtime[name]
-    return threads.call(count, lambda: 1 if serial() == 1 else tvm.runtime.num_threads(), ())
+    serial = pool.libraries.runtime[name]
+    return pool.call(count, lambda: 1 if serial() == 1 else tvm.runtime.num_threads(), ())
 
 
-def test_each_call_gets_its_own_thread_count_and_nothing_is_pinned():
+def test_on_the_vm_each_call_gets_its_own_thread_count_and_nothing_is_pinned():
     def work():
         allowed = os.sched_getaffinity(0)
         counts = [1, 2, 1, len(allowed) + 2, 2]
         assert [tasks_seen(count) for count in counts] == counts
         assert os.sched_getaffinity(0) == allowed
 
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(work).result()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(work).result()
 
 
 def test_the_default_thread_count(monkeypatch):

@@ -1,7 +1,7 @@
-"""An IRModule in, a VM executable out. Nothing here knows of TensorFlow."""
+"""An IRModule in, a library out. Nothing here knows of TensorFlow."""
 
 from .options import Options
+from .pipeline import compile_module, prepare
 from .target import resolve_target
-from .vm.pipeline import Compiled, compile_module
 
-__all__ = ["Compiled", "Options", "compile_module", "resolve_target"]
+__all__ = ["Options", "compile_module", "prepare", "resolve_target"]

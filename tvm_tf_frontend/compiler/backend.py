@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import tvm
+from tvm import tirx
+
 from ..symbolic.algebra import Index
 from .calls import Launch
+from .ir.control import OpaqueKernel
 from .ir.graph import Effect, Graph
 from .passes.fuse import FusedKernel
 from .passes.patterns import Pass
@@ -19,3 +23,14 @@ class Backend(Protocol):
 
     def launches(self, kernel: FusedKernel) -> Sequence[Launch]:
         """Generate a kernel's code, and give its calls. The first does the bulk of the work."""
+
+
+class NativeBackend(Backend, Protocol):
+    # DLPack's number for where its tensors lie.
+    device: int
+
+    def opaque(self, kernel: OpaqueKernel) -> str:
+        """Take a kernel that has loops of its own, and give the name of its packed function."""
+
+    def objects(self, host: dict[tvm.ir.GlobalVar, tirx.PrimFunc]) -> Sequence[bytes]:
+        """The object files of the host code and of all the kernels."""

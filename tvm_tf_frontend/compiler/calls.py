@@ -1,23 +1,13 @@
-"""From kernels and bindings back to Relax, for the VM."""
+"""The steps of a region once it is fused: calls of kernels, and effects."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-import tvm
-import tvm_ffi
-from tvm import relax
-
-from ..runtime.library import LARGE
-from ..runtime.vm import tensors
 from ..symbolic.algebra import Index
-from .ir import dims, graph
+from .ir import graph
 from .ir.control import Region
-from .ir.graph import Binding, Constant, Effect, Input, Node
+from .ir.graph import Effect, Node
 from .ir.printer import Printer, remark
-
-_NOTHING = tvm.ir.TupleType([])
 
 
 @dataclass(frozen=True)
@@ -28,9 +18,11 @@ class Launch:
     inputs: Sequence[Node]
     output: Node
     scalars: Sequence[Index]
-    # For the profiler: the bindings that it computes, and the work of its anchor.
+    # Of a C function that takes addresses and int64s. Without one, `name` is a packed function.
+    symbol: str | None = None
+    # The bindings that it computes, and about how many cycles that takes.
     nodes: Sequence[str] = ()
-    flops: Index | None = None
+    work: Index = 0
 
 
 Step = Launch | Effect
@@ -53,92 +45,3 @@ def text(whole: Region, steps: Mapping[Region, Sequence[Step]]) -> str:
             return f"{self.declaration(graph.storage(launch.output))} = {call}{remark(launch.nodes)}"
 
     return StepPrinter().text(whole)
-
-
-def write(steps: Sequence[Step], result: Any, ty: Any) -> relax.SeqExpr:
-    writer = _Writer()
-    for step in steps:
-        if isinstance(step, Launch):
-            writer.launch(step)
-        else:
-            assert isinstance(step, Binding)
-            writer.keep(step)
-    sequence = relax.SeqExpr([relax.BindingBlock(writer.bindings)], result)
-    relax.expr._update_type(sequence, ty)
-    return sequence
-
-
-def call_native(function: relax.Function, name: str, constants: Sequence[Constant]) -> relax.Function:
-    """A function that only hands its arguments, and then these constants, to a native one."""
-    ty, arguments = relax.AnyType(), [*function.params, *map(_constant, constants)]
-    result, call = (
-        relax.Var("result", ty),
-        tvm.ir.Call(relax.ExternFunc(name), arguments, ty_args=[ty], ret_ty=ty),
-    )
-    body = relax.SeqExpr([relax.BindingBlock([relax.VarBinding(result, call)])], result)
-    relax.expr._update_type(body, ty)
-    return relax.Function(function.params, body, ty, function.is_pure, function.attrs)
-
-
-class _Writer:
-    def __init__(self) -> None:
-        self.bindings: list[relax.Binding] = []
-        self.tensors: dict[Node, Any] = {}
-        self.restored: set[Any] = set()
-
-    def launch(self, launch: Launch) -> None:
-        output = graph.storage(launch.output)
-        if output not in self.tensors and not isinstance(output, Input | Constant):
-            shape = relax.ShapeExpr([dims.to_tir(size) for size in output.shape])
-            call = relax.op.builtin.alloc_tensor(shape, output.dtype, 0)
-            self.tensors[output] = self._bind(
-                "tensor", call.op, call.args, relax.TensorType(shape, output.dtype)
-            )
-        if launch.name is None:
-            return
-        arguments = [*map(self._tensor, [*launch.inputs, output]), *map(dims.to_tir, launch.scalars)]
-        self._bind("_", relax.ExternFunc(launch.name), arguments, _NOTHING, [_NOTHING])
-
-    def keep(self, opaque: Binding) -> None:
-        for var, node in zip(opaque.variables, opaque.inputs, strict=True):
-            if var not in self.restored and not (isinstance(node, Input) and node.var.same_as(var)):
-                self.restored.add(var)
-                value = self._tensor(node)
-                if not tvm_ffi.structural_equal(value.ty, var.ty):
-                    # The memory planner knows that this is a view. It is given a ShapeExpr, so 0 means 0.
-                    shape = (
-                        relax.ShapeExpr([*map(dims.to_tir, node.shape)])
-                        if var.ty.shape is None
-                        else var.ty.shape
-                    )
-                    value = tvm.ir.Call("relax.reshape", [value, shape], ret_ty=var.ty)
-                self.bindings.append(relax.VarBinding(var, value))
-        if opaque.binding is not None:
-            self.bindings.append(opaque.binding)
-
-    def _tensor(self, node: Node) -> Any:
-        node = graph.storage(node)
-        if isinstance(node, Constant):
-            return _constant(node)
-        return node.var if isinstance(node, Input) else self.tensors[node]
-
-    def _bind(self, name: str, op: Any, arguments: Any, ty: Any, ty_args: Any = None) -> relax.Var:
-        var = relax.Var(name, ty)
-        self.bindings.append(relax.VarBinding(var, tvm.ir.Call(op, arguments, ty_args=ty_args, ret_ty=ty)))
-        return var
-
-
-def _constant(node: Constant) -> relax.Expr:
-    if node.source is None:
-        node.source = relax.const(_to_tvm(node.value, node.dtype))
-    return node.source
-
-
-def _to_tvm(value: Callable[[], np.ndarray], dtype: str) -> tvm.runtime.Tensor:
-    """A large array is copied only once, however it is strided."""
-    array = value()
-    if array.nbytes < LARGE:
-        return tvm.runtime.empty(array.shape, dtype).copyfrom(array)
-    aligned = tensors.aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
-    aligned[...] = array
-    return tensors.as_tensor(aligned)

@@ -19,8 +19,9 @@ from ..graph.functional import SPELLINGS
 from ..graph.ir import Node
 from ..graph.placement import Policy
 from ..rules import supported_ops
-from ..runtime import host as runtime
-from ..runtime.interface import ATTRIBUTE, Interface
+from ..runtime import clusters as runtime
+from ..runtime import host as _registers_run_cluster  # noqa: F401 - so that the module loads in any VM
+from ..runtime.interface import ATTRIBUTE, RUN_CLUSTER, Interface
 from ..symbolic import dtypes
 from ..tf import ops
 from ..tf.host import pack
@@ -146,7 +147,7 @@ class _Calls:
         number = list(self.clusters).index(cluster)
         arguments = [b.expr(value) if isinstance(value, Tensor) else b.use(value.var) for value in values]
         b.forbid_speculation()
-        returned = b.call_packed(runtime.FUNCTION, int64(number), *arguments)
+        returned = b.call_packed(RUN_CLUSTER, int64(number), *arguments)
         inferred = infer(cluster.graph, values)
         return [_result(b, field(b, returned, port), tensor) for port, tensor in enumerate(inferred)]
 

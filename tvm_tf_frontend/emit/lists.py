@@ -26,7 +26,7 @@ def new(b: Control, dtype: str, length: Dim = 0, declared: Partial | None = None
     """A list none of whose elements is written."""
     if dtype not in dtypes.NUMERIC and dtype != "variant":
         raise UnsupportedError(f"a list of {dtype} cannot be compiled")
-    return TensorList(dtype, b.size(length), b.call_packed("ffi.Dict"), declared=declared)
+    return TensorList(dtype, b.size(length), b.call_packed(dialect.LIST_NEW), declared=declared)
 
 
 def from_rows(b: Control, rows: Tensor, declared: Partial | None = None) -> TensorList:
@@ -57,7 +57,7 @@ def has(b: Control, values: TensorList, index: Dim) -> Dim:
         return buffers.is_written(b, values.dense, index)
     if values.items is None or values.element is None:
         return values.items is None
-    count = b.call_packed("ffi.DictCount", b.use(values.items), b.prim(index))
+    count = b.call_packed(dialect.LIST_HAS, b.use(values.items), b.prim(index))
     return b.symbols_from(b.call_packed(dialect.MAKE_SHAPE, count), 1)[0] > 0
 
 
@@ -92,7 +92,7 @@ def pop(b: Control, values: TensorList, requested: Partial | None = None) -> tup
     values = own(b, values)
     last = b.size(values.length - 1)
     element = get(b, values, last, requested)
-    b.call_packed("ffi.DictErase", b.use(values.items), b.prim(last))
+    b.call_packed(dialect.LIST_ERASE, b.use(values.items), b.prim(last))
     return replace(values, length=last), element
 
 
@@ -257,7 +257,7 @@ def _load(b: Control, values: TensorList, index: Dim) -> Any:
         return b.reshape(buffers.read_rows(b, values.dense.rows, index, 1), values.element.shape)
     if values.rows:
         return b.row(values.rows, index)
-    return _unbox(b, values.element, b.call_packed("ffi.DictGetItem", b.use(values.items), b.prim(index)))
+    return _unbox(b, values.element, b.call_packed(dialect.LIST_GET, b.use(values.items), b.prim(index)))
 
 
 def _unbox(b: Control, kind: Any, boxed: relax.Var) -> Any:
@@ -299,7 +299,7 @@ def _store(b: Control, values: TensorList, index: Dim, element: Any) -> TensorLi
     store = b.define(
         "store_element",
         {"items": ANY, "index": ANY, "element": ANY},
-        lambda _, *arguments: b.call_packed("ffi.DictSetItem", *arguments),
+        lambda _, *arguments: b.call_packed(dialect.LIST_SET, *arguments),
     )
     b.bind(store(b.use(values.items), b.prim(index), kind.box(b, element)))
     return replace(values, element=join(values.element, kind))

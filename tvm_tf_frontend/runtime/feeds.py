@@ -1,27 +1,32 @@
 """From what a caller passes to checked values in the order of a model's inputs."""
 
-import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
-import tvm_ffi
 
 from ..errors import UsageError
+from .arrays import numpy_dtype
 from .interface import TensorSpec
 from .text import printable
-from .vm import tensors
 
 # An array, or a tensor on a GPU.
-Value: TypeAlias = np.ndarray | tvm_ffi.Tensor
+Value: TypeAlias = Any
+# Takes a DLPack tensor that is not in main memory, or raises a ValueError with a clause that says why not.
+Borrow = Callable[[Any, str], Value]
 
-_MAIN_MEMORY = (tvm_ffi.DLDeviceType.kDLCPU, tvm_ffi.DLDeviceType.kDLCUDAHost)
+_MAIN_MEMORY = (1, 3)  # DLPack's kDLCPU and kDLCUDAHost
 # The kinds of Python number that each kind of dtype takes. As in TensorFlow, a float is no integer.
 _TAKES = {"b": "b", "i": "iu", "u": "iu", "f": "iuf", "c": "iufc"}
 
 
 def describe(spec: TensorSpec) -> str:
     return printable(f"{spec.dtype}[{', '.join('?' if dim is None else str(dim) for dim in spec.shape)}]")
+
+
+def _on_cpu_only(value: Any, dtype: str) -> Value:
+    raise ValueError("is on another device than the model, which runs on the CPU")
 
 
 class Inputs:
@@ -49,8 +54,8 @@ class Inputs:
             raise UsageError(f"No value was passed for {', '.join(missing)}. {self._listing()}")
         return [values[i] for i in range(len(self.specs))]
 
-    def checked(self, values: Iterable[Any], device: tvm_ffi.Device) -> list[Value]:
-        converted = [_convert(spec, value, device) for spec, value in zip(self.specs, values, strict=True)]
+    def checked(self, values: Iterable[Any], borrow: Borrow = _on_cpu_only) -> list[Value]:
+        converted = [_convert(spec, value, borrow) for spec, value in zip(self.specs, values, strict=True)]
         named_dims: dict[str, tuple[int, str]] = {}
         for spec, value in zip(self.specs, converted, strict=True):
             _check_shape(spec, value.shape, named_dims)
@@ -59,13 +64,31 @@ class Inputs:
     def _position(self, name: Any) -> int:
         if isinstance(name, str) and _bare(name) in self._positions:
             return self._positions[_bare(name)]
-        nearest = difflib.get_close_matches(str(name), list(self._positions), 1)
+        nearest = import_module("difflib").get_close_matches(str(name), list(self._positions), 1)
         hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
         raise UsageError(f"There is no input called {name!r}.{hint} {self._listing()}")
 
     def _listing(self) -> str:
         listed = ", ".join(f"{spec.name!r} {describe(spec)}" for spec in self.specs)
         return f"The model takes {listed or 'no inputs'}."
+
+
+def checked_state(specs: Sequence[TensorSpec], arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Values for some variables, as contiguous arrays."""
+    if not isinstance(arrays, Mapping):
+        raise UsageError(f"set_state takes a dict of arrays by name, not {type(arrays).__name__}.")
+    by_name = {spec.name: spec for spec in specs}
+    if unknown := [name for name in arrays if name not in by_name]:
+        listed = ", ".join(map(repr, by_name)) or "none"
+        raise UsageError(f"The model writes no variable called {unknown[0]!r}. It writes {listed}.")
+    try:
+        checked = Inputs([by_name[name] for name in arrays]).checked(arrays.values())
+    except UsageError as error:
+        raise UsageError(str(error).replace("The input", "The variable", 1)) from None
+    return {
+        name: np.asarray(value, numpy_dtype(by_name[name].dtype), order="C")
+        for name, value in zip(arrays, checked, strict=True)
+    }
 
 
 def _bare(name: str) -> str:
@@ -88,14 +111,17 @@ def _check_shape(spec: TensorSpec, shape: Sequence[int], named_dims: dict[str, t
             raise _mismatch(spec, f"has shape {list(shape)}: dim {axis} is {size}, not {expected}")
 
 
-def _convert(spec: TensorSpec, value: Any, device: tvm_ffi.Device) -> Value:
+def _convert(spec: TensorSpec, value: Any, borrow: Borrow) -> Value:
     if spec.dtype == "string":
         return _strings(spec, value)
     if not isinstance(value, np.ndarray):
         if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _MAIN_MEMORY:
-            return _on_device(spec, value, device)
+            try:
+                return borrow(value, spec.dtype)
+            except ValueError as error:
+                raise _mismatch(spec, str(error)) from None
         value = _array(spec, value)
-    if value.dtype != spec.dtype and value.dtype.newbyteorder("=") != spec.dtype:
+    if (dtype := numpy_dtype(spec.dtype)) != value.dtype and value.dtype.newbyteorder("=") != dtype:
         raise _mismatch(spec, f"is {value.dtype}. Convert it with .astype({spec.dtype!r})")
     return value
 
@@ -104,8 +130,7 @@ def _array(spec: TensorSpec, value: Any) -> np.ndarray:
     """Anything but Python's own numbers keeps the dtype that it has."""
     try:
         if hasattr(value, "__dlpack__") and not hasattr(value, "__array__"):
-            tensor = tvm_ffi.from_dlpack(value)
-            return tensors.as_array(tensor) if str(tensor.dtype) == "bfloat16" else np.from_dlpack(value)
+            return _from_dlpack(value)
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise _mismatch(spec, f"is no array ({error})") from error
@@ -115,8 +140,16 @@ def _array(spec: TensorSpec, value: Any) -> np.ndarray:
     return array if hasattr(first, "dtype") else _from_python(spec, array)
 
 
+def _from_dlpack(value: Any) -> np.ndarray:
+    """NumPy itself takes no bfloat16."""
+    is_bfloat16 = str(getattr(value, "dtype", "")).endswith("bfloat16")
+    return (
+        import_module(".vm.tensors", __package__).from_dlpack(value) if is_bfloat16 else np.from_dlpack(value)
+    )
+
+
 def _from_python(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
-    dtype = np.dtype(spec.dtype)
+    dtype = numpy_dtype(spec.dtype)
     if array.size and array.dtype.kind not in _TAKES.get(dtype.kind, _TAKES["f"]):
         raise _mismatch(spec, f"holds a Python {type(array.item(0)).__name__}")
     with np.errstate(over="ignore"):
@@ -133,17 +166,3 @@ def _strings(spec: TensorSpec, value: Any) -> np.ndarray:
             raise _mismatch(spec, f"holds a {type(item).__name__}")
         array[index] = item.encode() if isinstance(item, str) else bytes(item)
     return array
-
-
-def _on_device(spec: TensorSpec, value: Any, device: tvm_ffi.Device) -> tvm_ffi.Tensor:
-    if tuple(value.__dlpack_device__()) != (device.dlpack_device_type(), device.index):
-        raise _mismatch(spec, f"is on another device than the model, which runs on {device}")
-    if spec.dtype in tensors.ONLY_IN_NUMPY:
-        raise _mismatch(spec, "is on a GPU. TVM has no such dtype, so pass it as a NumPy array")
-    default_stream = 1  # Naming our stream makes the producer finish its work on the tensor first.
-    tensor = tvm_ffi.from_dlpack(value.__dlpack__(stream=default_stream))
-    if not tensor.is_contiguous():
-        raise _mismatch(spec, "is not contiguous, as a tensor on a GPU has to be")
-    if str(tensor.dtype) != spec.dtype:
-        raise _mismatch(spec, f"is {tensor.dtype}")
-    return tensor

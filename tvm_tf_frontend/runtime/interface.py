@@ -10,6 +10,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 ATTRIBUTE = "tvm_tf_frontend.interface"
+# The function that a module calls under `fallback`: (cluster number, *inputs) -> an array of outputs.
+RUN_CLUSTER = "tvm_tf_frontend.run_cluster"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,15 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
+class Signature:
+    name: str
+    # The module's function. It takes and returns all of the state, as `main` does.
+    function: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
+@dataclass(frozen=True)
 class Interface:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -31,6 +42,12 @@ class Interface:
     weights: tuple[str, ...] = ()
     # What runs in TensorFlow, as plain JSON data, or None.
     host: Any = None
+    # The first is `main`. Empty where there is only that, and it has no other name.
+    signatures: tuple[Signature, ...] = ()
+
+    def all_signatures(self) -> tuple[Signature, ...]:
+        name = self.signatures[0].name if self.signatures else "main"
+        return Signature(name, "main", self.inputs, self.outputs), *self.signatures[1:]
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -44,6 +61,10 @@ class Interface:
             state=_specs(fields["state"]),
             weights=tuple(fields["weights"]),
             host=fields["host"],
+            signatures=tuple(
+                Signature(item["name"], item["function"], _specs(item["inputs"]), _specs(item["outputs"]))
+                for item in fields.get("signatures", ())
+            ),
         )
 
 

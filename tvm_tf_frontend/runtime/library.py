@@ -7,28 +7,31 @@ The system's loader ignores what follows a library, so the weights never pass th
 
 import json
 import math
+import mmap
 import os
 import struct
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from io import BufferedReader
 from typing import Any
 
 import numpy as np
-import tvm_ffi
 
-from ..errors import LoadError
+from ..errors import LoadError, UsageError
+from . import arrays
 from .files import atomic_writer
 from .interface import Interface
 from .machine import Machine
-from .vm import libraries, tensors
 
 FORMAT = 1
-# Constants of this many bytes or more are weights. Smaller ones stay in the VM's constant pool.
-LARGE = 1 << 17
+NEEDS_NATIVE = (
+    "needs native host code, and this model runs on TVM's VM: it was saved by an earlier release or compiled "
+    "without a C compiler, or it calls a packed function"
+)
 
+# A smaller file is read, and not mapped.
+_WORTH_MAPPING = 1 << 20
 _MAGIC = b"TVM-TF\r\n"
 # The footer: the sizes of the code and of the manifest; then the CRC-32 up to here, the format, the magic.
 _SIZES, _SEAL = struct.Struct("<QQ"), struct.Struct("<II8s")
@@ -48,6 +51,10 @@ class Manifest:
     format: int = FORMAT
     # Whether the code can read an array where NumPy keeps it, and never writes to one.
     borrows_inputs: bool = False
+    # Whether the library has native host code and the C API, or else bytecode for TVM's VM.
+    is_native: bool = False
+    # If it is native, for each variable the `weight` that is its first value, and that value's `shape`.
+    initial_state: tuple[dict[str, Any], ...] = ()
 
 
 class Library:
@@ -56,13 +63,13 @@ class Library:
         manifest: Manifest,
         weights: Sequence[np.ndarray],
         code: bytes | Callable[[], bytes],
-        executable: tvm_ffi.Module | None = None,
+        executable: Any = None,
     ) -> None:
-        """`code` may be a function that links it. An `executable` in memory is run in its stead."""
+        """`code` may be a function that links it. A VM's `executable` in memory is run in its stead."""
         self.manifest = manifest
         self.weights = weights
         self._code = code
-        self._executable = executable
+        self.executable = executable
 
     @property
     def code(self) -> bytes:
@@ -70,14 +77,23 @@ class Library:
             self._code = self._code()
         return self._code
 
-    @cached_property
-    def executable(self) -> tvm_ffi.Module:
-        if self._executable is not None:
-            return self._executable
-        try:
-            return libraries.open_code(self.code)
-        except RuntimeError as error:
-            raise LoadError(f"The system cannot load the model's code: {error}") from error
+    def manifest_text(self, offsets: Sequence[int] | None = None) -> bytes:
+        """`offsets` are those of the weights in a file."""
+        table = [
+            {"dtype": weight.dtype.name, "shape": weight.shape, "offset": offset}
+            for weight, offset in zip(self.weights, offsets or [0] * len(self.weights), strict=True)
+        ]
+        return json.dumps({**vars(self.manifest), "weights": table}, default=vars).encode()
+
+    def starting_from(self, state: Mapping[str, np.ndarray]) -> "Library":
+        """With other first values of the variables. Each has a weight to itself."""
+        if state and not self.manifest.is_native:
+            raise UsageError(f"Saving the state {NEEDS_NATIVE}.")
+        weights, entries = list(self.weights), []
+        for entry, value in zip(self.manifest.initial_state, state.values(), strict=True):
+            weights[entry["weight"]] = arrays.as_bytes(value)
+            entries.append({**entry, "shape": value.shape})
+        return Library(replace(self.manifest, initial_state=tuple(entries)), weights, self._code)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self.manifest, self.weights, self.code)
@@ -92,20 +108,20 @@ class Library:
 
     def _parts(self, code: bytes) -> Iterator[bytes | memoryview]:
         yield code
-        position, table = len(code), []
+        position, offsets = len(code), []
         for weight in self.weights:
-            padding = -position % tensors.ALIGNMENT
+            padding = -position % arrays.ALIGNMENT
             yield bytes(padding)
-            yield weight.reshape(-1).view(np.uint8).data
-            table.append({"dtype": weight.dtype.name, "shape": weight.shape, "offset": position + padding})
+            yield arrays.as_bytes(weight).data
+            offsets.append(position + padding)
             position += padding + weight.nbytes
-        manifest = json.dumps({**asdict(self.manifest), "weights": table}).encode()
+        manifest = self.manifest_text(offsets)
         yield manifest
         yield _SIZES.pack(len(code), len(manifest))
 
     @classmethod
     def read(cls, path: Path) -> "Library":
-        """Read and check a saved model. None of its code is run, and the file is not needed afterwards."""
+        """Read and check a saved model. None of its code is run."""
         try:
             with open(path, "rb") as file:
                 return _read(file)
@@ -129,15 +145,28 @@ class _Unreadable(Exception):
 
 def _read(file: BufferedReader) -> Library:
     size, checksum = _read_seal(file)
-    content = tensors.aligned_bytes(size)
-    file.seek(0)
-    if file.readinto(content.data) != size or zlib.crc32(content.data) != checksum:
+    if _checksum(file, size) != checksum:
         raise _Unreadable("is damaged: its checksum does not match. Copy or compile it again")
-    end = size - _SIZES.size
-    code_size, manifest_size = _SIZES.unpack(content[end:].data)
-    fields = json.loads(content[end - manifest_size : end].tobytes())
+    end = file.seek(size - _SIZES.size)
+    code_size, manifest_size = _SIZES.unpack(file.read(_SIZES.size))
+    file.seek(end - manifest_size)
+    fields = json.loads(file.read(manifest_size))
+    manifest = _manifest(fields)
+    if manifest.is_native and size >= _WORTH_MAPPING:
+        content = np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
+    else:
+        file.seek(0)
+        file.readinto((content := arrays.aligned_bytes(size)).data)
     weights = [_weight(content, **entry) for entry in fields["weights"]]
-    return Library(_manifest(fields), weights, content[:code_size].tobytes())
+    return Library(manifest, weights, content[:code_size].tobytes())
+
+
+def _checksum(file: BufferedReader, size: int) -> int:
+    """Through a small buffer, so that weights which are never used take no memory."""
+    checksum = file.seek(0)
+    while part := file.read(min(size - file.tell(), 1 << 16)):
+        checksum = zlib.crc32(part, checksum)
+    return checksum
 
 
 def _read_seal(file: BufferedReader) -> tuple[int, int]:
@@ -166,18 +195,15 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
         tvm_version=fields["tvm_version"],
         format=fields["format"],
         borrows_inputs=fields.get("borrows_inputs", False),
+        is_native=fields.get("is_native", False),
+        initial_state=tuple(fields.get("initial_state", ())),
     )
 
 
 def _weight(content: np.ndarray, dtype: str, shape: Sequence[int], offset: int) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * arrays.numpy_dtype(dtype).itemsize
     return content[offset : offset + size].view(dtype).reshape(shape)
 
 
 def _unpickle(manifest: Manifest, weights: Sequence[np.ndarray], code: bytes) -> Library:
-    aligned = [
-        tensors.aligned_bytes(weight.nbytes).view(weight.dtype).reshape(weight.shape) for weight in weights
-    ]
-    for target, weight in zip(aligned, weights, strict=True):
-        target[...] = weight
-    return Library(manifest, aligned, code)
+    return Library(manifest, [*map(arrays.aligned_copy, weights)], code)

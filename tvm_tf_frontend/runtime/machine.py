@@ -4,12 +4,10 @@ import platform
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
-import tvm_ffi
-
 from ..errors import LoadError
-from .vm import libraries
 
 # The extensions that LLVM may use unasked: its name for each, and Linux's.
 _X86_FLAGS = {
@@ -101,11 +99,12 @@ def x86_features() -> set[str]:
 
 
 def why_no_gpu() -> str | None:
+    libraries = import_module(".vm.libraries", __package__)
     try:
         libraries.open_cuda()
     except LoadError as error:
         return str(error)
-    exists = 0  # tvm::runtime::DeviceAttrKind::kExist
-    if not libraries.function("runtime.GetDeviceAttr")(int(tvm_ffi.DLDeviceType.kDLCUDA), 0, exists):
+    cuda, exists = 2, 0  # DLPack's kDLCUDA, and tvm::runtime::DeviceAttrKind::kExist
+    if not libraries.function("runtime.GetDeviceAttr")(cuda, 0, exists):
         return "NVIDIA's driver finds no GPU here, or is older than CUDA 13 needs"
     return None

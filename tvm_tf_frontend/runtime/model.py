@@ -1,75 +1,54 @@
 """A compiled model, as its user sees it."""
 
+import numbers
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from importlib import import_module
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from ..errors import LoadError, RunError, UsageError
-from . import host
+from . import clusters, feeds
 from . import threads as thread_pool
+from .engine import Engine
 from .feeds import Inputs, describe
-from .interface import TensorSpec
+from .interface import Signature, TensorSpec
 from .library import Library, Manifest
-from .profile import Profile, profile
+from .native.engine import NativeEngine
+from .profile import Profile, summarise
 from .text import printable
-from .vm import libraries, tensors
-from .vm.session import Executable, Session
-
-# All models share it: while one captures a CUDA graph, CUDA refuses the allocations and copies of others.
-_GPU_TURN = threading.RLock()
 
 
-class Model:
-    """Made by `build`, `compile` and `load`. It may be called from several threads at once, and pickled."""
+class Function:
+    """One signature of a model."""
 
-    def __init__(self, library: Library, threads: int | None = None) -> None:
-        interface = library.manifest.interface
-        self._library = library
-        self._threads_asked = threads
-        self._threads = thread_pool.resolve(threads)
-        self._inputs = Inputs(interface.inputs)
-        self._input_names = tuple(spec.name for spec in interface.inputs)
-        self._output_names = tuple(spec.name for spec in interface.outputs)
-        self._state: Sequence[Any] | None = None if interface.state else ()
-        # State makes calls depend on each other, and a GPU has one stream and little room for more sessions.
-        self._takes_turns = bool(interface.state) or library.manifest.machine.device != "cpu"
-        self._takes_turns |= bool(interface.host and interface.host["mutable"])
-        self._turn = threading.RLock() if library.manifest.machine.device == "cpu" else _GPU_TURN
-        with self._turn:
-            self._idle = [] if why_not_here(library.manifest) else [self._first_session()]
-
-    @property
-    def manifest(self) -> Manifest:
-        return self._library.manifest
+    def __init__(self, signature: Signature, library: Library, engine: Engine | str) -> None:
+        """In place of an engine, a clause may say why this machine has none."""
+        self._signature, self._library, self._engine_or_reason = signature, library, engine
+        self._inputs = Inputs(signature.inputs)
+        self._input_names = tuple(spec.name for spec in signature.inputs)
+        self._output_names = tuple(spec.name for spec in signature.outputs)
+        if not isinstance(engine, str):
+            self._run = engine.runner(signature)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return self.manifest.interface.inputs
+        return self._signature.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return self.manifest.interface.outputs
+        return self._signature.outputs
 
-    @property
-    def clusters(self) -> list[list[dict[str, str]]]:
-        """What runs in TensorFlow: for each cluster its nodes, each with a `name`, `op` and `reason`."""
-        return host.report(self.manifest.interface.host)
-
-    @property
-    def threads(self) -> int:
-        return self._threads
-
-    def run(self, feeds: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """The outputs by name, in order, for the inputs by name."""
+    def run(self, feeds: Mapping[str, Any] | None = None, *, timeout: float | None = None) -> dict[str, Any]:
+        """The outputs by name, in order, for the inputs by name. Past `timeout` seconds, a RunError."""
         if type(feeds) is dict and tuple(feeds) == self._input_names:
             values = [*feeds.values()]
         else:
             values = self._inputs.in_order((), {} if feeds is None else feeds)
-        outputs = self._call(values)
+        outputs = self._run(values) if timeout is None else self._run(values, _positive("timeout", timeout))
         if len(outputs) == 1:  # A third of the time that `zip` takes, which the smallest models notice.
             return {self._output_names[0]: outputs[0]}
         return dict(zip(self._output_names, outputs, strict=True))
@@ -77,92 +56,124 @@ class Model:
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """The one output, or a tuple of them, for the inputs by position or name."""
         complete = not named and len(positional) == len(self._input_names)
-        outputs = self._call(positional if complete else self._inputs.in_order(positional, named))
+        outputs = self._run(positional if complete else self._inputs.in_order(positional, named))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-    def reset_state(self) -> None:
-        """Give the variables that the graph writes their first values again."""
-        with self._turn:
-            self._state = None if self.manifest.interface.state else ()
-            if self._idle and self._program.host and self.manifest.interface.host["mutable"]:
-                self._program.host.reset()
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file that `load` reads. It holds the first values of the state, not today's."""
-        self._library.write(path)
 
     def profile(self, feeds: Mapping[str, Any] | None = None, repeat: int = 10) -> Profile:
         """Each kernel's median time over `repeat` runs. The state stays as it is."""
         if repeat < 1:
             raise UsageError(f"repeat must be at least 1, not {repeat}.")
         values = self._inputs.in_order((), {} if feeds is None else feeds)
-        with self._turn:
-            state = Session(self._program).initial_state() if self._state is None else self._state
-            # TensorFlow changes its tables and variables in place, so these runs get their own.
-            program = Executable(self._library, self._threads) if self._program.host else self._program
-            return profile(program, self.manifest.kernels, values, state, repeat)
+        runs = self._engine.time_kernels(self._signature, values, repeat)
+        return summarise(runs, self._library.manifest.kernels)
 
     def __repr__(self) -> str:
         inputs, outputs = (
             ", ".join(f"{printable(spec.name)}: {describe(spec)}" for spec in specs)
             for specs in (self.inputs, self.outputs)
         )
-        return f"<Model ({inputs}) -> ({outputs}) on {self.manifest.machine.device}>"
+        return f"<{type(self).__name__} ({inputs}) -> ({outputs}) on {self._library.manifest.machine.device}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        state = [tensors.to_numpy(value) for value in self._state or ()]
-        return Model, (self._library, self._threads_asked), state or None
+    @property
+    def _engine(self) -> Engine:
+        if isinstance(self._engine_or_reason, str):
+            raise RunError(f"This model can be saved, but not run here: {self._engine_or_reason}.")
+        return self._engine_or_reason
 
-    def __setstate__(self, state: Sequence[np.ndarray]) -> None:
-        self._state = [tensors.from_numpy(array, self._program.device) for array in state]
+    @property
+    def _runs_here(self) -> bool:
+        return not isinstance(self._engine_or_reason, str)
 
     @cached_property
-    def _program(self) -> Executable:
-        if reason := why_not_here(self.manifest):
-            raise RunError(f"This model can be saved, but not run here: {reason}.")
-        return Executable(self._library, self._threads)
-
-    def _first_session(self) -> Session:
-        """Whether another TVM can run the code is its own to say: it checks the bytecode and the builtins."""
-        try:
-            return Session(self._program)
-        except (LoadError, RuntimeError, ValueError, TypeError) as error:
-            theirs, ours = self.manifest.tvm_version, libraries.tvm_version()
-            if theirs == ours or isinstance(error, RunError):
-                raise
-            cause = str(error).strip().partition("\n")[0]
-            raise LoadError(
-                f"The model was compiled with TVM {theirs}, and this is TVM {ours}, which cannot load it. "
-                f"Compile it again, or install that version. TVM says: {cause}"
-            ) from error
-
-    def _call(self, values: Sequence[Any]) -> list[Any]:
-        if self._takes_turns:
-            return self._call_in_turn(values)
-        try:
-            session = self._idle.pop()
-        except IndexError:
-            session = Session(self._program)
-        try:
-            return session.call(values)[0]
-        finally:
-            self._idle.append(session)
-
-    def _call_in_turn(self, values: Sequence[Any]) -> list[Any]:
-        with self._turn:
-            session = self._idle[0] if self._idle else Session(self._program)
-            state = session.initial_state() if self._state is None else self._state
-            outputs, self._state = session.call(values, state)
-            return outputs
+    def _run(self) -> Any:
+        return self._engine.runner(self._signature)
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
-    """Load what `Model.save` wrote. It is native code, so load only files that you trust."""
-    library = Library.read(path)
-    if reason := why_not_here(library.manifest):
-        raise LoadError(f"{os.fspath(path)} cannot run here: {reason}.")
-    return Model(library, threads)
+class Model(Function):
+    """Made by `build`, `compile` and `load`. It may be called from several threads at once, and pickled.
+
+    To call it is to call its first signature.
+    """
+
+    def __init__(self, library: Library, threads: int | None = None, memory_limit: int | None = None) -> None:
+        self._settings = threads, memory_limit
+        self._threads = thread_pool.resolve(threads)
+        limit = None if memory_limit is None else -int(-_positive("memory_limit", memory_limit) // 1)
+        engine = why_not_here(library.manifest) or _open(library, self._threads, limit)
+        super().__init__(library.manifest.interface.all_signatures()[0], library, engine)
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._library.manifest
+
+    @cached_property
+    def signatures(self) -> Mapping[str, Function]:
+        """By name. They share the weights and the state."""
+        every = self.manifest.interface.all_signatures()
+        return MappingProxyType({s.name: Function(s, self._library, self._engine_or_reason) for s in every})
+
+    @property
+    def clusters(self) -> list[list[dict[str, str]]]:
+        """What runs in TensorFlow: for each cluster its nodes, each with a `name`, `op` and `reason`."""
+        return clusters.report(self.manifest.interface.host)
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        """A copy of each variable that the graph writes, by name."""
+        return self._engine.get_state()
+
+    def set_state(self, arrays: Mapping[str, Any]) -> None:
+        """Give some of those variables new values. If one is refused, none is changed."""
+        self._engine.set_state(feeds.checked_state(self.manifest.interface.state, arrays))
+
+    def reset_state(self) -> None:
+        """Give the variables that the graph writes their first values again."""
+        if self._runs_here:
+            self._engine.reset_state()
+
+    def save(self, path: str | os.PathLike[str], *, state: bool = False) -> None:
+        """Write one file that `load` reads. It starts from the first state, or with `state` from today's."""
+        (self._library.starting_from(self.get_state()) if state else self._library).write(path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = list(self.get_state().values()) if self._runs_here else None
+        return Model, (self._library, *self._settings), state or None
+
+    def __setstate__(self, state: Sequence[np.ndarray]) -> None:
+        names = (spec.name for spec in self.manifest.interface.state)
+        self.set_state(dict(zip(names, state, strict=True)))
+
+
+def load(
+    path: str | os.PathLike[str], *, threads: int | None = None, memory_limit: int | None = None
+) -> Model:
+    """Load what `Model.save` wrote. It is native code, so load only files that you trust.
+
+    memory_limit: the most bytes of tensors that one call may hold. Past that, it ends with a RunError.
+    """
+    model = Model(Library.read(path), threads, memory_limit)
+    if not model._runs_here:
+        raise LoadError(f"{os.fspath(path)} cannot run here: {model._engine_or_reason}.")
+    return model
 
 
 def why_not_here(manifest: Manifest) -> str | None:
-    return manifest.machine.why_not_here() or host.why_not_here(manifest.interface.host)
+    return manifest.machine.why_not_here() or clusters.why_not_here(manifest.interface.host)
+
+
+def _open(library: Library, threads: int, memory_limit: int | None) -> Engine | str:
+    if not library.manifest.is_native:
+        return import_module(".vm.engine", __package__).VmEngine(library, threads, memory_limit)
+    try:
+        return NativeEngine(library, threads, memory_limit)
+    except LoadError as error:
+        return str(error)[0].lower() + str(error)[1:].removesuffix(".")
+
+
+def _positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < float("inf"):
+        raise UsageError(f"{name} must be a positive number or None, not {value!r}.")
+    return float(value)

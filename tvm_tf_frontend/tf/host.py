@@ -12,7 +12,7 @@ from ..graph.edit import Names, by_name, constant, dtype_of, typed
 from ..graph.effects import has_effect
 from ..graph.ir import DType, Graph, Node, Ref, Shape
 from ..graph.placement import is_lasting_handle
-from ..runtime.host import pack_bytes
+from ..runtime.clusters import pack_bytes
 from .proto.encode import encode, with_legal_names
 from .resources import self_initialising
 

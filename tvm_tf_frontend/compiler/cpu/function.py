@@ -24,38 +24,17 @@ _ANY_SIZE = 1 << 40
 @dataclass(frozen=True)
 class Function:
     name: str
-    # What it takes after its inputs and its output.
-    symbols: Sequence[Expr]
+    # Of the entry: a C function of the addresses of the inputs and the output, and then of `symbols`.
+    symbol: str
     dtypes: Sequence[str]
-    schedule: Schedule
-    # The worker, which runs a stretch of tasks.
-    callee: tvm.ir.GlobalVar
+    symbols: Sequence[Expr]
 
-    def entry(self) -> tirx.PrimFunc:
+    def packed(self) -> tirx.PrimFunc:
         """What the VM calls."""
-        tensors = [flat_tensor(dtype) for dtype in self.dtypes]
+        tensors, writer = [flat_tensor(dtype) for dtype in self.dtypes], Writer()
         scalars = [tirx.Var("n", "int64") for _ in self.symbols]
-        body = self.call([tensor.data for tensor in tensors], scalars)
-        return tirx.PrimFunc([*tensors, *scalars], body).with_attr("global_symbol", self.name)
-
-    def call(self, pointers: Sequence[tir.Value], scalars: Sequence[tir.Value]) -> tirx.Stmt:
-        """Run all the tasks, on several threads if that pays."""
-        schedule, code = self.schedule, Code(self.schedule.machine)
-        code.known.update(zip(self.symbols, scalars, strict=True))
-
-        def run(first: tir.Value, last: tir.Value) -> None:
-            status = tvm.ir.Call(self.callee, [*pointers, *scalars, first, last], ret_ty="int32")
-            with code.writer.when(tirx.NE(status, tirx.IntImm("int32", 0))):
-                code.writer.add(tirx.Evaluate(tirx.tvm_throw_last_error()))
-
-        for _ in code.when(scalar.lt(0, schedule.size)):
-            tasks = code.writer.let(code.value(schedule.tasks))
-            for is_shared in code.cases(_is_shared(schedule)):
-                if is_shared:
-                    _share_out(code.writer, tasks, run)
-                else:
-                    run(int64(0), tasks)
-        return code.finish()
+        _check(writer, tirx.call_extern("int32", self.symbol, *(x.data for x in tensors), *scalars))
+        return tirx.PrimFunc([*tensors, *scalars], writer.end()).with_attr("global_symbol", self.name)
 
 
 def flat_tensor(dtype: str) -> tirx.Buffer:
@@ -89,14 +68,56 @@ def _sources(value: Expr) -> Sequence[ix.Index]:
     return [value.data] if isinstance(value.data, Expr) else value.args
 
 
-def generate(schedule: Schedule, dtypes: Sequence[str]) -> tuple[tirx.PrimFunc, list[Expr]]:
-    """The worker, and the symbols that it takes. `dtypes` are those of the inputs and then the output."""
+def generate(
+    symbol: str, schedule: Schedule, dtypes: Sequence[str]
+) -> tuple[dict[tvm.ir.GlobalVar, tirx.PrimFunc], list[Expr]]:
+    """The two functions, and the symbols that they take. `dtypes` are those of the inputs and the output."""
+    (worker, symbols), callee = _worker(schedule, dtypes), tvm.ir.GlobalVar(f"{symbol}_tasks")
+    entry = _entry(schedule, callee, dtypes, symbols).with_attr("global_symbol", symbol)
+    return {callee: worker, tvm.ir.GlobalVar(symbol): entry}, symbols
+
+
+def _entry(
+    schedule: Schedule, worker: tvm.ir.GlobalVar, dtypes: Sequence[str], symbols: Sequence[Expr]
+) -> tirx.PrimFunc:
+    """Runs all the tasks, on several threads if that pays."""
+    code, scalars = Code(schedule.machine), [tirx.Var("n", "int64") for _ in symbols]
+    code.known.update(zip(symbols, scalars, strict=True))
+    parameters = [*map(_pointer_to, dtypes), *scalars]
+
+    def run(first: tir.Value, last: tir.Value) -> None:
+        _check(code.writer, tvm.ir.Call(worker, [*parameters, first, last], ret_ty="int32"))
+
+    for _ in code.when(scalar.lt(0, schedule.size)):
+        tasks = code.writer.let(code.value(schedule.tasks))
+        for is_shared in code.cases(_is_shared(schedule)):
+            if is_shared:
+                _share_out(code.writer, tasks, run)
+            else:
+                run(int64(0), tasks)
+    return _returning_zero(parameters, code.finish())
+
+
+def _check(writer: Writer, status: tir.Value) -> None:
+    with writer.when(tirx.NE(status, tirx.IntImm("int32", 0))):
+        writer.add(tirx.Evaluate(tirx.tvm_throw_last_error()))
+
+
+def _returning_zero(parameters: Sequence[tirx.Var], body: tirx.Stmt) -> tirx.PrimFunc:
+    body = tirx.SeqStmt([body, tirx.Return(tirx.IntImm("int32", 0))])
+    return tirx.PrimFunc(parameters, body, tvm.ir.PrimType("int32"))
+
+
+def _pointer_to(dtype: str) -> tirx.Var:
+    return tirx.Var("data", tvm.ir.PointerType(tvm.ir.PrimType(tir.memory_type(dtype)), "global"))
+
+
+def _worker(schedule: Schedule, dtypes: Sequence[str]) -> tuple[tirx.PrimFunc, list[Expr]]:
     code = Code(schedule.machine)
     code.known = arguments = _Arguments()
     pointers, memories = [], []
     for dtype in dtypes:
-        kind = tir.memory_type(dtype)
-        pointers.append(tirx.Var("data", tvm.ir.PointerType(tvm.ir.PrimType(kind), "global")))
+        pointers.append(_pointer_to(dtype))
         memories.append(Memory(flat_tensor(dtype), dtype))
         code.declare(tirx.DeclBuffer(memories[-1].buffer, data=pointers[-1]))
     output = Memory(memories[-1].buffer, dtypes[-1], schedule.kernel.offset)
@@ -116,10 +137,8 @@ def generate(schedule: Schedule, dtypes: Sequence[str]) -> tuple[tirx.PrimFunc, 
     # Scratch memory is freed when its scope ends, so the return comes outside it.
     for key, number in (("device_id", 0), ("device_type", 1)):
         body = tirx.AttrStmt(0, key, tirx.IntImm("int32", number), body)
-    body = tirx.SeqStmt([body, tirx.Return(tirx.IntImm("int32", 0))])
-    parameters = [*pointers, *arguments.symbols.values(), *stretch]
-    worker = tirx.PrimFunc(parameters, body, tvm.ir.PrimType("int32")).with_attr("tirx.noalias", True)
-    return worker, list(arguments.symbols)
+    worker = _returning_zero([*pointers, *arguments.symbols.values(), *stretch], body)
+    return worker.with_attr("tirx.noalias", True), list(arguments.symbols)
 
 
 def _is_shared(schedule: Schedule) -> Expr:

@@ -8,11 +8,9 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import tvm
 import tvm_ffi
-from tvm import tirx
 from tvm.target import Target, codegen
 
 from .. import tracing
@@ -48,8 +46,6 @@ class Unit:
     functions: tvm.IRModule | None
     # One line that is kept with the code.
     note: bytes = b""
-    # Whether other units call its functions.
-    is_called: bool = False
 
 
 def to_llvm(name: str, functions: tvm.IRModule, target: Target) -> tvm.runtime.Module:
@@ -77,7 +73,6 @@ class Builder:
         self._pool: ThreadPoolExecutor | None = None
         # By a unit's key, or else its name.
         self._objects: dict[str, bytes | Future[bytes]] = {}
-        self._collecting = threading.Lock()
 
     def key(self, content: str) -> str:
         self._salt = self._salt or repr([_SOURCE, _toolchain(self._target), self._settings])
@@ -103,21 +98,18 @@ class Builder:
             threading.stack_size(before)
 
     def objects(self, units: Sequence[Unit]) -> list[bytes]:
-        with self._collecting:  # two threads may save one model
-            try:
-                for unit in units:
-                    self.start(unit)
-                found = [self._objects[unit.key or unit.name] for unit in units]
-                return [code if isinstance(code, bytes) else code.result() for code in found]
-            finally:
-                self.stop()
-                self._cache().trim()
+        """They must have been started."""
+        found = [self._objects[unit.key or unit.name] for unit in units]
+        return [code if isinstance(code, bytes) else code.result() for code in found]
 
-    def stop(self) -> None:
+    def __enter__(self) -> "Builder":
+        return self
+
+    def __exit__(self, *_: object) -> None:
         """Drop the work that has not begun, and let the threads end."""
         if self._pool:
             self._pool.shutdown(wait=False, cancel_futures=True)
-        self._pool, self._objects = None, {}
+            self._cache().trim()
 
     def _cache(self) -> Cache:
         is_used = _SOURCE and not tracing.is_dumping()  # a unit that is found has no TIR to show
@@ -125,30 +117,10 @@ class Builder:
         return self._opened
 
     def _build(self, unit: Unit) -> bytes:
-        functions = (_exporting if unit.is_called else _importing)(unit.functions)
-        code = object_file(to_llvm(unit.name, functions, self._target))
+        code = object_file(to_llvm(unit.name, unit.functions, self._target))
         if unit.key:
             self._cache().put(unit.key, unit.note + b"\n" + code)
         return code
-
-
-def _exporting(functions: tvm.IRModule) -> tvm.IRModule:
-    """With symbols by which other units can call them."""
-    return tvm.IRModule(
-        {x: f.with_attr("global_symbol", x.name_hint) for x, f in functions.functions_items()}
-    )
-
-
-def _importing(functions: tvm.IRModule) -> tvm.IRModule:
-    """With calls by symbol of the functions that are in other units."""
-    own = {var.name_hint for var in functions.get_global_vars()}
-
-    def by_symbol(call: Any) -> Any:
-        is_outside = isinstance(call.op, tvm.ir.GlobalVar) and call.op.name_hint not in own
-        return tirx.call_extern("int32", call.op.name_hint, *call.args) if is_outside else call
-
-    rule = (tvm.ir.Call, by_symbol)
-    return tvm.IRModule({var: tvm_ffi.structural_map(f, rule) for var, f in functions.functions_items()})
 
 
 def _toolchain(target: Target) -> list[object]:

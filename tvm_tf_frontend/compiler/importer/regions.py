@@ -1,7 +1,4 @@
-"""A converted loop, with all the functions that it calls, as one region of the IR.
-
-The converter vouches for the types in its own functions, so a `match_cast` here only defines symbols.
-"""
+"""A Relax function, with all the functions that it calls, as one region of the IR."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,36 +8,34 @@ import tvm
 from tvm import relax, tirx
 
 from ... import dialect
+from ...errors import CHECK_CLOSE, CHECK_OPEN
+from ...runtime.interface import RUN_CLUSTER
 from ...symbolic.algebra import Index
-from ..ir import control, dims, graph, scalar
+from ..ir import control, dims, graph
 from ..ir.control import Region
-from ..ir.graph import AssumeShape, Constant, Effect, Input, Node
-from . import values
-from .lift import Lifter, Shared, is_typed, op_name
-from .values import ANY, Closure, Layout, Value, flatten, is_object
+from ..ir.graph import Constant, Effect, Input, Node
+from . import legalize, values
+from .lift import Shared, is_typed, op_name
+from .objects import Caster, NeedsTheVm
+from .values import ANY, Closure, Layout, Value, flatten
 
-_DEEPEST_CALL = 64
-
-
-class NeedsTheVm(Exception):
-    """Says what the IR has no node for."""
-
-
-def import_loop(shared: Shared, body: relax.Function) -> Region:
-    """A region that takes the body's arguments as objects, runs the loop, and yields the last result."""
-    importer = _Importer(shared, None)
-    parameters = tuple(values.new_object() for _ in body.params)
-    state, *invariants = (importer.conform(x, var.ty) for x, var in zip(parameters, body.params, strict=True))
-    final = importer.loop(state, Closure(body, tuple(invariants)))
-    return importer.close(final, ANY, parameters)
+# A builtin of the dialect -> the C runtime's function, and the layout of what that gives.
+_LIST_CALLS: dict[str, tuple[str, Layout]] = {
+    dialect.LIST_NEW: ("list_new", ANY),
+    dialect.LIST_HAS: ("list_has", tvm.ir.PrimType("int64")),
+    dialect.LIST_GET: ("list_get", ANY),
+    dialect.LIST_SET: ("list_set", tvm.ir.TupleType([])),
+    dialect.LIST_ERASE: ("list_erase", tvm.ir.TupleType([])),
+}
 
 
-class _Importer(Lifter):
-    def __init__(self, shared: Shared, outer: "_Importer | None") -> None:
+class Importer(Caster):
+    def __init__(self, shared: Shared, outer: "Importer | None" = None) -> None:
         super().__init__(shared)
         self.outer = outer
-        self.depth: int = outer.depth + 1 if outer else 0
-        self.defined: set[Any] = set(outer.defined) if outer else set()
+        self.callers: tuple[relax.Function, ...] = outer.callers if outer else ()
+        if outer:
+            self.defined, self.trusts = set(outer.defined), outer.trusts
         # Node outside -> the parameter that stands for it.
         self.captured: dict[Node, Input] = {}
         self.fails = False
@@ -59,34 +54,35 @@ class _Importer(Lifter):
         return self.value(sequence.body)
 
     def inline(self, function: relax.Function, arguments: Sequence[Value]) -> Value:
-        if dialect.FUNCTION_NAME not in function.attrs or self.depth > _DEEPEST_CALL:
-            raise NeedsTheVm("it calls a function that the converter did not write")
-        self.defined = set()
+        if any(map(function.same_as, self.callers)):
+            raise NeedsTheVm("a function calls itself")
+        self.callers += (function,)
+        self.defined, self.trusts = set(), dialect.FUNCTION_NAME in function.attrs
         for var, argument in zip(function.params, arguments, strict=True):
-            self.values[var] = self.conform(argument, var.ty)
+            self.values[var] = self.conform(argument, var.ty, var.name)
         return self.sequence(function.body)
 
     def _bind(self, binding: Any) -> None:
         var, source = binding.var, binding.value
         node = None if isinstance(binding, relax.MatchCast) else self._value(binding)
-        value: Value = self.conform(self._effect(source, var), var.ty) if node is None else node
+        value: Value = self.conform(self._effect(source, var), var.ty, var.name) if node is None else node
         if isinstance(value, Node):
             graph.append(self.nodes, value, (var.name,))
         if isinstance(var.ty, tvm.ir.PrimType):
-            self._define([var], [value])
+            self.match([var], [value], var.name, checks=False)
         if node is not None and self.is_pinned(source):
-            self._add(Effect((), "", (node,)))
+            self.add(Effect((), "", (node,)))
         self.values[var] = value
 
     def _effect(self, source: Any, var: relax.Var) -> Value:
         if isinstance(source, relax.If):
             return self._if(source)
         if isinstance(source, relax.TupleGetItem):
-            return self._field(self.value(source.tuple_value), source.index)
+            return self.field(self.value(source.tuple_value), source.index)
         if not isinstance(source, tvm.ir.Call):
             return self.value(source)
         if isinstance(source.op, relax.ExternFunc):
-            return self._builtin(str(source.op.global_symbol), source.args, var.ty)
+            return self._builtin(str(source.op.global_symbol), source.args, var)
         if (function := self._function(source)) is not None:
             return self._call(function, [*map(self.value, source.args)])
         if isinstance(source.op, tvm.ir.GlobalVar):
@@ -98,28 +94,41 @@ class _Importer(Lifter):
                 return Closure(self.shared.mod[source.args[0]], self.value(source.args[1]))
             case "relax.call_tir" | "relax.call_tir_inplace" as name if len(source.args) == 2:
                 return self._opaque_kernel(source.args[0], source.args[1].fields, var, "inplace" in name)
+            case "relax.shape_of" if isinstance(source.args[0].ty, relax.TensorType):
+                return list(self.value(source.args[0]).shape)
+        if op_name(source) and (lowered := legalize.legalize_call(self.shared.mod, source)):
+            for binding in lowered.blocks[0].bindings:
+                self._bind(binding)
+            return self.value(lowered.body)
         raise NeedsTheVm(f"it has a call of {op_name(source) or source.op}")
 
-    def _builtin(self, name: str, arguments: Sequence[Any], ty: Any) -> Value:
-        if name == dialect.ASSERT:
+    def _builtin(self, name: str, arguments: Sequence[Any], var: relax.Var) -> Value:
+        if name == dialect.ASSERT and dialect.is_check(arguments):
             (flag,) = self.conform(self.value(arguments[0]), relax.ShapeType(ndim=1))
             self.fails |= flag == 0
-            return self._add(control.Assert((), "", (), flag, str(arguments[-1].value)))
+            message = str(arguments[-1].value).removeprefix(CHECK_OPEN).removesuffix(CHECK_CLOSE)
+            return self.add(control.Assert((), "", (), flag, message))
         operands = [*map(self.value, arguments)]
         match name:
             case dialect.FIELD if isinstance(operands[1], int):
-                return self._field(*operands)
+                return self.field(*operands)
             case dialect.HIDE:
                 return operands[0]
-            case dialect.READ_INTS:
-                return self._read(operands[0], ty.ndim)
+            case dialect.READ_INTS if getattr(var.ty, "ndim", -1) >= 0:
+                return self.read(operands[0], var.ty.ndim)
             case dialect.READ_FLAG:
-                return self._number(operands[0])
+                return self.number(operands[0])
             case dialect.MAKE_SHAPE:
-                return [*map(self._number, operands)]
+                return [*map(self.number, operands)]
             case dialect.VIEW:
                 return graph.reshape(operands[0], [*map(dims.size, operands[1])])
-        return self._call_packed(name, operands)
+        if name == RUN_CLUSTER:
+            given = [operands[0], self.box(tuple(operands[1:]))]
+            return self._call_runtime(control.RUN_CLUSTER, given, ANY, (var.name,))
+        if name not in _LIST_CALLS or not all(isinstance(position, Index) for position in operands[1:2]):
+            raise NeedsTheVm(f"it calls the packed function {name}")
+        function, gives = _LIST_CALLS[name]
+        return self._call_runtime(function, [*operands[:2], *map(self.box, operands[2:])], gives)
 
     def _function(self, call: Any) -> relax.Function | None:
         is_global = isinstance(call, tvm.ir.Call) and isinstance(call.op, tvm.ir.GlobalVar)
@@ -136,6 +145,8 @@ class _Importer(Lifter):
             returns_number or all(map(is_typed, types))
         ):
             raise NeedsTheVm(f"the kernel {callee.name_hint} takes a shape, or has a result of unknown shape")
+        if not isinstance(function, tirx.PrimFunc) or _calls_out(function):
+            raise NeedsTheVm(f"the kernel {callee.name_hint} calls a packed function or another kernel")
         if in_place and (
             dialect.composite_of(function) is None or not isinstance(graph.storage(given[-1]), Input)
         ):
@@ -146,7 +157,7 @@ class _Importer(Lifter):
         symbols = tuple(values.new_symbols(returns_number))
         inputs, operands = _operands(given)
         kernel = control.OpaqueKernel((), "", inputs, callee.name_hint, function, operands, in_place)
-        self._add(replace(kernel, results=results, symbols=symbols, names=(var.name,)))
+        self.add(replace(kernel, results=results, symbols=symbols, names=(var.name,)))
         return results if isinstance(var.ty, tvm.ir.TupleType) else (*results, *symbols)[0]
 
     # Control flow
@@ -154,7 +165,7 @@ class _Importer(Lifter):
     def _call(self, function: relax.Function, arguments: Sequence[Value]) -> Value:
         if function.attrs.get(dialect.COMPOSITE) == dialect.WHILE:
             return self.loop(*arguments)
-        inner = _Importer(self.shared, self)
+        inner = Importer(self.shared, self)
         result = inner.inline(function, inner.capture(tuple(arguments)))
         self.fails |= inner.fails
         layout = values.layout_of(result)
@@ -162,8 +173,8 @@ class _Importer(Lifter):
         return self._compound(control.Block((), "", inner.captures(region), (region,)), layout)
 
     def _if(self, source: relax.If) -> Value:
-        condition = self._number(self.value(source.cond))
-        arms = [_Importer(self.shared, self), _Importer(self.shared, self)]
+        condition = self.number(self.value(source.cond))
+        arms = [Importer(self.shared, self), Importer(self.shared, self)]
         results = [arms[0].sequence(source.true_branch), arms[1].sequence(source.false_branch)]
         live = [values.layout_of(result) for arm, result in zip(arms, results, strict=True) if not arm.fails]
         layout = values.join(live[0], live[-1]) if live else ANY
@@ -175,12 +186,12 @@ class _Importer(Lifter):
         if not isinstance(step, Closure) or dialect.LOOP_STATE not in step.function.attrs:
             raise NeedsTheVm("a loop's body does not give the type of its state")
         layout = step.function.attrs[dialect.LOOP_STATE]
-        given = tuple(self._field(state, position) for position in range(1, len(layout.fields) + 1))
-        initial, start = flatten(self._cast(given, layout))
-        inner, carried = _Importer(self.shared, self), values.fresh(layout)
+        given = tuple(self.field(state, position) for position in range(1, len(layout.fields) + 1))
+        initial, start = flatten(self.cast(given, layout))
+        inner, carried = Importer(self.shared, self), values.fresh(layout)
         going, *after = inner.inline(step.function, [(None, *carried), *inner.capture(step.captured)])
         parameters, symbols = flatten(carried)
-        body = inner.close((inner._number(going), *after), _with_flag(layout), parameters)
+        body = inner.close((inner.number(going), *after), _with_flag(layout), parameters)
         inputs, iteration = (*initial, *inner.captures(body)), values.new_symbols(1)[0]
         loop = control.While((), "", inputs, (replace(body, symbols=symbols),), start, iteration)
         return 0, *self._compound(loop, layout)
@@ -188,13 +199,13 @@ class _Importer(Lifter):
     def _compound(self, compound: control.Compound, layout: Layout) -> Value:
         result = values.fresh(layout)
         compound.results, compound.symbols = flatten(result)
-        self._add(compound)
+        self.add(compound)
         return result
 
     def close(self, result: Value, layout: Layout, parameters: Sequence[Input] = ()) -> Region:
         """The region, whose parameters are these and then what it has captured."""
-        nodes, numbers = ((), ()) if self.fails else flatten(self._cast(result, layout))
-        self._add(control.Yield((), "", nodes, numbers))
+        nodes, numbers = ((), ()) if self.fails else flatten(self.cast(result, layout))
+        self.add(control.Yield((), "", nodes, numbers))
         kept = graph.prune(list(self.nodes))
         used = {node.var for node in kept if isinstance(node, Input)}
         return Region((*parameters, *(x for x in self.captured.values() if x.var in used)), kept)
@@ -231,91 +242,22 @@ class _Importer(Lifter):
     def _variable(self, var: relax.Var) -> Node:
         return self.value(var)
 
-    def conform(self, value: Value, ty: Any) -> Value:
-        """The value as the type describes it. Any symbol in the type that is new takes its value."""
-        if isinstance(ty, tvm.ir.TupleType):
-            return tuple(self.conform(self._field(value, k), field) for k, field in enumerate(ty.fields))
-        if isinstance(ty, tvm.ir.PrimType):
-            return self._number(value)
-        if isinstance(ty, relax.ShapeType) and ty.ndim >= 0:
-            shape = self._unbox(value, relax.ShapeType(ndim=ty.ndim), "shape")
-            self._define(ty.values or (), shape)
-            return shape
-        if isinstance(ty, relax.TensorType) and ty.ndim >= 0 and ty.dtype:
-            tensor = self._unbox(value, relax.TensorType(dtype=ty.dtype, ndim=ty.ndim), "tensor")
-            return self._with_shape(tensor, ty) if is_typed(ty) else tensor
-        return value
-
-    def _with_shape(self, tensor: Node, ty: relax.TensorType) -> Node:
-        self._define(ty.shape.values, tensor.shape)
-        if (shape := self._shape(ty)) == tensor.shape:
-            return tensor
-        if isinstance(tensor, Input):
-            return replace(tensor, shape=shape)
-        if 0 in shape:
-            return graph.compute(shape, lambda *_: scalar.const(0, tensor.dtype))
-        same = all(map(dims.same, tensor.shape, shape))
-        return graph.reshape(tensor, shape) if same else AssumeShape(shape, tensor.dtype, (tensor,))
-
-    def _define(self, pattern: Sequence[Any], numbers: Sequence[Index]) -> None:
-        for var, number in zip(pattern, numbers, strict=False):
-            if isinstance(var, tirx.Var) and var not in self.defined:
-                self.defined.add(var)
-                symbol: Any = dims.from_tir(var)
-                if symbol != number:
-                    self._add(control.Define((), "", (), (number,), symbols=(symbol,)))
-
-    def _cast(self, value: Value, layout: Layout) -> Value:
-        if isinstance(layout, tvm.ir.TupleType):
-            return tuple(self._cast(self._field(value, k), field) for k, field in enumerate(layout.fields))
-        return self._box(value) if isinstance(layout, relax.AnyType) else self.conform(value, layout)
-
-    def _field(self, value: Value, position: int) -> Value:
-        return (
-            value[position]
-            if isinstance(value, tuple)
-            else self._call_packed(dialect.FIELD, [value, position])
-        )
-
-    def _number(self, value: Value) -> Any:
-        if isinstance(value, Node) and not is_object(value):
-            return self._read(value, 1)[0]
-        return self._unbox(value, tvm.ir.PrimType("int64"), "number")
-
-    def _read(self, tensor: Node, count: int) -> list[Any]:
-        symbols = values.new_symbols(count)
-        self._add(control.Read((), "", (tensor,), symbols=tuple(symbols)))
-        return symbols
-
-    def _unbox(self, value: Value, layout: Layout, kind: str) -> Value:
-        if not is_object(value):
-            return value
-        unboxed = values.fresh(layout)
-        results, symbols = flatten(unboxed)
-        self._add(control.Unbox((), "", (value,), kind, results=results, symbols=symbols))
-        return unboxed
-
-    def _box(self, value: Value) -> Node:
-        if isinstance(value, tuple | list):
-            return self._call_packed(
-                "vm.builtin.make_tuple" if isinstance(value, tuple) else "ffi.Shape", value
-            )
-        if is_object(value):
-            return value
-        if not isinstance(value, Node | None):
-            raise NeedsTheVm("a number or a closure is kept as an object")
-        result = values.new_object()
-        self._add(control.Box((), "", () if value is None else (value,), results=(result,)))
+    def _call_runtime(
+        self, name: str, arguments: Sequence[Node | Index], gives: Layout, names: Any = ()
+    ) -> Value:
+        (inputs, operands), result = _operands(arguments), values.fresh(gives)
+        results, symbols = flatten(result)
+        self.add(control.Call((), "", inputs, name, operands, results=results, symbols=symbols, names=names))
         return result
 
-    def _call_packed(self, name: str, arguments: Sequence[Value]) -> Node:
-        inputs, operands = _operands([x if isinstance(x, Index) else self._box(x) for x in arguments])
-        result = values.new_object()
-        self._add(control.Call((), "", inputs, name, operands, results=(result,)))
-        return result
 
-    def _add(self, effect: Effect) -> None:
-        graph.append(self.nodes, effect, ())
+def _calls_out(kernel: tirx.PrimFunc) -> bool:
+    if dialect.composite_of(kernel) is not None:
+        return False
+    is_packed = any(
+        "call_packed" in name or "call_cpacked" in name for name in legalize.operators_in([kernel])
+    )
+    return is_packed or bool(legalize.mentioned([kernel], tvm.ir.GlobalVar))
 
 
 def _operands(arguments: Sequence[Node | Index]) -> tuple[tuple[Node, ...], control.Operands]:

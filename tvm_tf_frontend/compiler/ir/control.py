@@ -12,9 +12,10 @@ from typing import Any
 from ...symbolic.algebra import Expr, Index
 from .graph import Effect, Graph, Input
 
-# The dtype of a value of TVM's runtime that the compiled code only passes on: a list, a tuple, a string
-# tensor.
+# The dtype of a value that the compiled code only passes on: a list, a record, a string tensor.
 OBJECT = "object"
+# The `Call` that runs nodes in TensorFlow. It takes a cluster's number and a tuple, and gives a tuple.
+RUN_CLUSTER = "run_cluster"
 
 # A call's arguments in order: a number, or None for the next of the effect's inputs.
 Operands = tuple[Index | None, ...]
@@ -85,19 +86,21 @@ class Read(Effect):
 
 @dataclass(eq=False, repr=False)
 class Box(Effect):
-    """A tensor as an object. With no input, the null object."""
+    """A record of numbers and of its inputs: a tensor with its dims, or the boxed fields of a tuple."""
+
+    values: tuple[Index, ...]
 
 
 @dataclass(eq=False, repr=False)
 class Unbox(Effect):
-    """An object as the "tensor", "shape" or "number" that it is. The symbols get its dims or its value."""
+    """Gives its symbols a record's numbers, and any result what the record has at `position`."""
 
-    kind: str
+    position: int
 
 
 @dataclass(eq=False, repr=False)
 class Call(Effect):
-    """A packed function of TVM's runtime, on objects and numbers. It gives an object."""
+    """A function of the C runtime, on objects and numbers."""
 
     function: str
     operands: Operands

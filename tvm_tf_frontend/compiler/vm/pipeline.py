@@ -1,109 +1,51 @@
-"""A module's way to an executable: its functions are compiled, and TVM links them with their kernels."""
+"""A module's way to bytecode and kernels. LLVM's JIT runs a CPU's, so only saving them needs a linker."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 import tvm
-import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax import transform
 
-from ... import dialect
-from ..backend import Backend
-from ..cpu.backend import CpuBackend, CpuCode
+from ...runtime.library import Library, Manifest
+from ...runtime.vm import libraries, tensors
+from .. import link
+from ..cpu import units
+from ..cpu.backend import CpuBackend
 from ..cuda.backend import CudaBackend
-from ..cuda.toolkit import Object
-from ..importer import ops
+from ..importer.legalize import operators
 from ..options import Options
+from ..scheduler import Kernels
 from . import checks, storage
-from .functions import FunctionCompiler, Kernels
+from .functions import generate_kernels
 
 
-@dataclass(frozen=True)
-class Compiled:
-    executable: relax.VMExecutable
-    kernels: Kernels
-    cpu_code: CpuCode
-    # A GPU's kernels. The executable runs only once it is linked with them.
-    gpu_code: Object | None = None
-    # The large constants. The executable asks for them by calling `get_params`.
-    weights: tuple[tvm.runtime.Tensor, ...] = ()
-    borrows_inputs: bool = False
-
-
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """With TensorFlow loaded, each full garbage collection is slow. And when one runs would decide the age of
-    an expression that is made twice, by which the algebra may order it.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_collecting()
 def compile_module(
-    mod: tvm.IRModule, target: tvm.target.Target, options: Options, *, may_link: bool = False
-) -> Compiled:
-    """`may_link` says that the caller has a linker, and will use it if `cpu_code.needs_linking`."""
+    mod: tvm.IRModule, manifest: Manifest, target: tvm.target.Target, options: Options
+) -> Library:
     gpu = CudaBackend(target, options) if target.kind.name == "cuda" else None
-    target = gpu.host if gpu else target
-    backend = CpuBackend(target, options, may_link=may_link)
-    if gpu:
-        backend.prefer_linking()
-    try:
-        with target:
-            mod, kernels = generate_kernels(mod, gpu or backend)
-            borrows_inputs = not gpu and not any("inplace" in name for name in _operators(mod))
-            mod = _lower_for_vm(mod, gpu, kernels)
-        mod, weights = storage.detach_weights(mod)
-        builder = relax.ExecBuilder()
-        mod = relax.vm_build._vmcodegen(builder, mod, "bytecode")
-        others = {name: f for name, f in mod.functions_items() if isinstance(f, tirx.PrimFunc)}
-        cpu_code = backend.link(kernels, others)
-    finally:
-        backend.builder.stop()
-    linked = tvm.get_global_func("relax.VMLink")(builder, target, cpu_code.module, [], {})
+    host = gpu.host if gpu else target
+    cpu = CpuBackend(host, options, may_split=False)
+    mod, kernels = generate_kernels(mod, gpu or cpu)
+    borrows_inputs = not gpu and not any("inplace" in name for name in operators(mod))
+    mod, weights = storage.detach_weights(_lower(mod, gpu, kernels))
+    builder = relax.ExecBuilder()
+    mod = relax.vm_build._vmcodegen(builder, mod, "bytecode")
+    module = cpu.packed_module({name: f for name, f in mod.functions_items() if isinstance(f, tirx.PrimFunc)})
+    executable = libraries.function("relax.VMLink")(builder, host, module, [], {})
+    # This cannot wait for `save`: an executable that has run logs a warning for each constant that it writes.
+    bytecode = libraries.function("runtime.ModulePackImportsToLLVM")(executable, False, str(host), "")
     gpu_code = gpu.compile() if gpu else None
-    return Compiled(relax.VMExecutable(linked), kernels, cpu_code, gpu_code, tuple(weights), borrows_inputs)
+
+    def code() -> bytes:
+        objects = [units.object_file(part) for part in (module, bytecode) if part is not None]
+        extra, needs = ([gpu_code.code], gpu_code.libraries) if gpu_code else ([], ())
+        return link.for_tvm(manifest.machine.architecture, [*objects, *extra], needs)
+
+    manifest = replace(manifest, kernels=kernels, borrows_inputs=borrows_inputs)
+    return Library(manifest, [*map(tensors.as_array, weights)], code, None if gpu_code else executable)
 
 
-def generate_kernels(mod: tvm.IRModule, backend: Backend) -> tuple[tvm.IRModule, Kernels]:
-    """The module with calls of the backend's functions in place of all that they can do."""
-    if _needs_dispatch(mod):
-        mod = relax.backend.DispatchSortScan()(relax.backend.DispatchSampling()(mod))
-    legalise = transform.LegalizeOps(skip_ops=list(ops.LIFTS))
-    mod = tvm.transform.Sequential([legalise, transform.ToNonDataflow(), transform.RemovePurityChecking()])(
-        mod
-    )
-    compiler, functions = FunctionCompiler(mod, backend), {}
-    # Only what is still called: kernels have been lifted, and native loops have taken in their functions.
-    pending = sorted((var for var, f in mod.functions_items() if _is_entry(f)), key=lambda var: var.name_hint)
-    for var in pending:
-        if var not in functions:
-            functions[var] = (
-                compiler.compile(var.name_hint, mod[var])
-                if isinstance(mod[var], relax.Function)
-                else mod[var]
-            )
-            pending += _mentioned([functions[var]], tvm.ir.GlobalVar)
-    return tvm.IRModule(functions, mod.attrs, mod.global_infos), compiler.kernels()
-
-
-def _is_entry(function: Any) -> bool:
-    if isinstance(function, tirx.PrimFunc):
-        return "global_symbol" in function.attrs
-    return not isinstance(function, relax.Function) or dialect.FUNCTION_NAME not in function.attrs
-
-
-def _lower_for_vm(mod: tvm.IRModule, gpu: CudaBackend | None, kernels: Kernels) -> tvm.IRModule:
+def _lower(mod: tvm.IRModule, gpu: CudaBackend | None, kernels: Kernels) -> tvm.IRModule:
     passes = [
         transform.LegalizeOps(skip_ops=["relax.reshape"]),
         transform.CallTIRRewrite(),
@@ -120,21 +62,3 @@ def _lower_for_vm(mod: tvm.IRModule, gpu: CudaBackend | None, kernels: Kernels) 
         transform.AttachGlobalSymbol(),
     ]
     return tvm.transform.Sequential(passes)(mod)
-
-
-def _needs_dispatch(mod: tvm.IRModule) -> bool:
-    """The passes that handle these operators are in Python, and slow on a large module."""
-    special = {"sort", "argsort", "topk", "cumsum", "cumprod", "bucketize", "multinomial_from_uniform"}
-    return any(name.removeprefix("relax.") in special for name in _operators(mod))
-
-
-def _operators(mod: tvm.IRModule) -> set[str]:
-    callees = (call.op for call in _mentioned(mod.functions.values(), tvm.ir.Call))
-    return {op.name for op in callees if isinstance(op, tvm.ir.Op)}
-
-
-def _mentioned(functions: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    bodies = [f.body for f in functions if isinstance(f, relax.Function | tirx.PrimFunc)]
-    tvm_ffi.structural_walk(bodies, (kind, found.append))
-    return found

@@ -6,7 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from ...runtime.library import LARGE
+from ...runtime.arrays import LARGE
 from ...runtime.vm import tensors
 
 _ALLOCATIONS = ("relax.vm.alloc_storage", "relax.memory.alloc_storage")

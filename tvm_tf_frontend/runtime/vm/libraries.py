@@ -5,7 +5,6 @@
 
 import ctypes
 import importlib.util
-import itertools
 import os
 import runpy
 import sys
@@ -18,6 +17,7 @@ from pathlib import Path
 import tvm_ffi
 
 from ...errors import LoadError
+from ..native.abi import as_file
 
 CPU = tvm_ffi.device("cpu", 0)
 CUDA_RUNTIME = "libcudart.so.13"  # the one that TVM's wheels link to
@@ -74,9 +74,6 @@ def synchronize(device: tvm_ffi.Device) -> None:
     function("runtime.Device_StreamSync")(device, 0)
 
 
-_libraries_opened = itertools.count(1)
-
-
 def open_code(code: bytes) -> tvm_ffi.Module:
     """Load a shared library from memory, so that no later change to a file can reach it."""
     load = function("ffi.Module.load_from_file.so")
@@ -85,13 +82,8 @@ def open_code(code: bytes) -> tvm_ffi.Module:
             temporary.write(code)
             temporary.flush()
             return load(temporary.name, "so")
-    with open(os.memfd_create("model"), "wb") as file:
-        file.write(code)
-        file.flush()
-        # dlopen answers a path that it has seen with the old library, and descriptors get reused.
-        # So spell the path differently each time: a count in binary, written with "/" and "./".
-        detour = f"{next(_libraries_opened):b}".replace("0", "/").replace("1", "./")
-        return load(f"/proc/self/fd/{detour}{file.fileno()}", "so")
+    with as_file(code) as path:
+        return load(path, "so")
 
 
 _tensor_cache_lock = threading.Lock()

@@ -2,22 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tvm_ffi
 
-from ...errors import CHECK_CLOSE, CHECK_OPEN, Error, RunError
-from .. import threads
+from ...errors import CHECK_CLOSE, CHECK_OPEN, Error, LoadError, RunError
+from ..arrays import LARGE, NUMPY_ALIGNMENT, ONLY_IN_NUMPY, numpy_dtype
 from ..feeds import Inputs, Value
 from ..host import Host
-from ..interface import TensorSpec
-from ..library import LARGE, Library
-from . import libraries, tensors
+from ..interface import Signature, TensorSpec
+from ..library import Library
+from . import libraries, pool, tensors
 
 _POOLED_ALLOCATOR = 2
 # The dtypes that do not pass from TVM to NumPy through DLPack as they are.
-_NEED_CONVERTING = ("bfloat16", *tensors.ONLY_IN_NUMPY)
+_NEED_CONVERTING = ("bfloat16", *ONLY_IN_NUMPY)
 
 
 class Executable:
@@ -25,7 +26,6 @@ class Executable:
 
     def __init__(self, library: Library, thread_count: int) -> None:
         self.interface = library.manifest.interface
-        self.inputs = Inputs(self.interface.inputs)
         self.threads = thread_count
         self.on_gpu = library.manifest.machine.device != "cpu"
         self.borrows_inputs = library.manifest.borrows_inputs
@@ -35,7 +35,7 @@ class Executable:
             self.weights = [tensors.copied(weight, self.device) for weight in self.weights]
         self.weight_spans = [_span(weight) for weight in self.weights]
         self._weights_module = libraries.weights_module(self.weights)
-        self._executable = library.executable
+        self._executable = library.executable or _load(library.code)
         self.host = Host(self.interface.host, self.device) if self.interface.host else None
 
     def new_vm(self) -> tvm_ffi.Module:
@@ -53,7 +53,7 @@ class _Stage:
 
     def __init__(self, spec: TensorSpec, device: tvm_ffi.Device) -> None:
         self._spec, self._device = spec, device
-        self.dtype = tensors.numpy_dtype(spec.dtype)
+        self.dtype = numpy_dtype(spec.dtype)
         self.shape: tuple[int, ...] | None = None  # of `array`, while there is one
         self.array = np.empty(0)
         self._grow(0)
@@ -61,7 +61,7 @@ class _Stage:
     def is_needless(self, array: np.ndarray) -> bool:
         """To copy a small array takes less time than to wrap it. DLPack takes none that is read-only."""
         is_plain = array.dtype == self.dtype != object and array.flags.c_contiguous and array.flags.writeable
-        return array.nbytes >= LARGE and is_plain and array.ctypes.data % tensors.NUMPY_ALIGNMENT == 0
+        return array.nbytes >= LARGE and is_plain and array.ctypes.data % NUMPY_ALIGNMENT == 0
 
     def fill(self, value: Value) -> Any:
         if self._spec.dtype == "string":
@@ -87,21 +87,22 @@ class _Stage:
 
 
 class Session:
-    def __init__(self, program: Executable) -> None:
-        self._program = program
+    def __init__(self, program: Executable, signature: Signature) -> None:
+        self._program, self._inputs = program, Inputs(signature.inputs)
         self._threads = program.threads
         self.vm = program.new_vm()
-        self._main = program.host.serving(self.vm["main"]) if program.host else self.vm["main"]
-        self._stages = [_Stage(spec, program.device) for spec in program.interface.inputs]
+        main = self.vm[signature.function]
+        self._main = program.host.serving(main) if program.host else main
+        self._stages = [_Stage(spec, program.device) for spec in signature.inputs]
         self._arguments: list[Any] = []
         self._borrowed: list[tvm_ffi.Tensor] = []
         self._results_stay_on_gpu = False
-        self._outputs = program.interface.outputs
+        self._outputs = signature.outputs
         self._plain = not program.on_gpu and not any(o.dtype in _NEED_CONVERTING for o in self._outputs)
 
     def initial_state(self) -> list[Any]:
         try:
-            return _as_list(threads.call(self._threads, self.vm["initial_state"], ()))
+            return _as_list(pool.call(self._threads, self.vm["initial_state"], ()))
         except Exception as error:
             raise _run_error(error) from None
 
@@ -116,10 +117,10 @@ class Session:
                 break
         arguments = [*self._arguments, *state] if state else self._arguments
         try:
-            if threads.caller.threads == self._threads:
+            if pool.caller.threads == self._threads:
                 returned = self._main(*arguments)
             else:
-                returned = threads.call(self._threads, self._main, arguments)
+                returned = pool.call(self._threads, self._main, arguments)
             if self._plain and isinstance(returned, tvm_ffi.Tensor) and not state:
                 array = np.from_dlpack(returned)
                 if array.nbytes < LARGE:
@@ -134,7 +135,7 @@ class Session:
                 self._arguments, self._borrowed = [], []
 
     def _restage(self, values: Sequence[Any]) -> None:
-        checked = self._program.inputs.checked(values, self._program.device)
+        checked = self._inputs.checked(values, partial(tensors.borrowed, device=self._program.device))
         self._results_stay_on_gpu = not all(isinstance(value, np.ndarray) for value in checked)
         try:
             self._arguments = [self._argument(*pair) for pair in zip(self._stages, checked, strict=True)]
@@ -165,7 +166,7 @@ class Session:
         outputs = []
         for position, spec in enumerate(self._outputs):
             value = results[position]
-            if self._results_stay_on_gpu and spec.dtype not in tensors.ONLY_IN_NUMPY:
+            if self._results_stay_on_gpu and spec.dtype not in ONLY_IN_NUMPY:
                 outputs.append(tensors.copied(value, self._program.device))
             elif self._program.on_gpu or spec.dtype in _NEED_CONVERTING:
                 outputs.append(tensors.to_numpy(value, spec.dtype))
@@ -181,6 +182,13 @@ class Session:
     def _is_shared(self, tensor: tvm_ffi.Tensor, others: Sequence[Any]) -> bool:
         spans = [_span(other) for other in others if isinstance(other, tvm_ffi.Tensor)]
         return _within(tensor, spans + self._input_spans() + self._program.weight_spans)
+
+
+def _load(code: bytes) -> tvm_ffi.Module:
+    try:
+        return libraries.open_code(code)
+    except RuntimeError as error:
+        raise LoadError(f"The system cannot load the model's code: {error}") from error
 
 
 def _as_list(returned: Any) -> list[Any]:

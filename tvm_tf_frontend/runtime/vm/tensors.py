@@ -9,14 +9,9 @@ import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
 import numpy as np
 import tvm_ffi
 
+from ..arrays import ONLY_IN_NUMPY
 from . import libraries
 
-# A cache line. TVM's kernels assume it, and may crash on less.
-ALIGNMENT = 64
-# What NumPy's arrays have, and all that the kernels of a model that borrows its inputs assume.
-NUMPY_ALIGNMENT = 16
-
-ONLY_IN_NUMPY = ("complex64", "complex128", "string")
 _PARTS = {"complex64": "float32", "complex128": "float64"}
 _dtype = cache(tvm_ffi.dtype)
 _create_view = libraries.function("runtime.TVMTensorCreateView")
@@ -29,16 +24,6 @@ class Strings:
     """A string tensor, as the VM carries it: an array of `bytes` objects that TVM does not look into."""
 
     array: np.ndarray
-
-
-def numpy_dtype(dtype: str) -> np.dtype:
-    return np.dtype(object if dtype == "string" else dtype)
-
-
-def aligned_bytes(size: int) -> np.ndarray:
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + size]
 
 
 def size_in_bytes(tensor: tvm_ffi.Tensor) -> int:
@@ -88,3 +73,22 @@ def to_numpy(value: tvm_ffi.Tensor | Strings, dtype: str | None = None) -> np.nd
     if isinstance(value, Strings):
         return value.array.copy()
     return as_array(copied(value, libraries.CPU), dtype)
+
+
+def from_dlpack(value: Any) -> np.ndarray:
+    return as_array(tvm_ffi.from_dlpack(value))
+
+
+def borrowed(value: Any, dtype: str, device: tvm_ffi.Device) -> tvm_ffi.Tensor:
+    """A DLPack tensor on a GPU."""
+    if tuple(value.__dlpack_device__()) != (device.dlpack_device_type(), device.index):
+        raise ValueError(f"is on another device than the model, which runs on {device}")
+    if dtype in ONLY_IN_NUMPY:
+        raise ValueError("is on a GPU. TVM has no such dtype, so pass it as a NumPy array")
+    default_stream = 1  # Naming our stream makes the producer finish its work on the tensor first.
+    tensor = tvm_ffi.from_dlpack(value.__dlpack__(stream=default_stream))
+    if not tensor.is_contiguous():
+        raise ValueError("is not contiguous, as a tensor on a GPU has to be")
+    if str(tensor.dtype) != dtype:
+        raise ValueError(f"is {tensor.dtype}")
+    return tensor

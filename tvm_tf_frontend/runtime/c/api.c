@@ -1,0 +1,70 @@
+/* The exported functions. They take the models of other libraries too. */
+#include "runtime.h"
+
+#include <dlfcn.h>
+
+static int no_model(void) { return fail(NULL, TTF_USAGE_ERROR, "The model must not be NULL."); }
+
+/* Another library keeps its own last error. */
+static int relay(const char* (*error)(void), int status) {
+  return status && error != last_error ? fail(NULL, status, "%s", error()) : status;
+}
+
+/* The library stays loaded, since outputs that outlive its model need its code. */
+static int open_other(ttf_model** model, const ttf_options* given) {
+  char* path = realpath(given->path, NULL); /* or dlopen would search for it */
+  void* library = path ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : NULL;
+  const char* problem = !path ? "there is no such file" : !library ? dlerror() : NULL;
+  free(path);
+  int (*open_with)(ttf_model**, const ttf_options*) = library ? dlsym(library, "ttf_open_with") : NULL;
+  if (!problem && !open_with) problem = "it is not a model with a C API";
+  if (open_with == ttf_open_with) problem = "it has replaced a library that is loaded, so give it another name";
+  if (problem) return fail(NULL, TTF_LOAD_ERROR, "Cannot open %s: %s.", given->path, problem);
+  ttf_options options = *given;
+  if (!options.pool) options.pool = ttf_lend_pool();
+  return relay(dlsym(library, "ttf_error"), open_with(model, &options));
+}
+
+int ttf_open_with(ttf_model** model, const ttf_options* options) {
+  if (!model) return no_model();
+  *model = NULL;
+  static const ttf_options defaults;
+  if (!options) options = &defaults;
+  return options->path && !file_is(options->path) ? open_other(model, options) : model_open(model, options);
+}
+
+int ttf_open(ttf_model** model, int threads) { return ttf_open_with(model, &(ttf_options){.threads = threads}); }
+
+int ttf_call(const ttf_request* request) {
+  if (!request || !request->model) return no_model();
+  const Methods* methods = request->model->methods;
+  return relay(methods->error, methods->call(request));
+}
+
+int ttf_run(ttf_model* model, const char* signature, const DLTensor* inputs, int input_count,
+            DLManagedTensorVersioned** outputs, int output_count) {
+  return ttf_call(&(ttf_request){.model = model, .signature = signature, .inputs = inputs, .outputs = outputs,
+                                 .input_count = input_count, .output_count = output_count});
+}
+
+const char* ttf_error(void) { return last_error(); }
+
+void ttf_close(ttf_model* model) {
+  if (model) model->methods->close(model);
+}
+
+const char* ttf_manifest(ttf_model* model) { return model ? model->methods->manifest(model) : NULL; }
+
+int ttf_get_state(ttf_model* model, const char* name, DLManagedTensorVersioned** value) {
+  return model ? relay(model->methods->error, model->methods->get_state(model, name, value)) : no_model();
+}
+
+int ttf_set_state(ttf_model* model, const char* name, const DLTensor* value) {
+  return model ? relay(model->methods->error, model->methods->set_state(model, name, value)) : no_model();
+}
+
+int ttf_reset_state(ttf_model* model) {
+  return model ? relay(model->methods->error, model->methods->reset_state(model)) : no_model();
+}
+
+const ttf_pool* ttf_lend_pool(void) { return pool_open(); }

@@ -1,0 +1,25 @@
+/* The CPU as the device. Its large blocks are mapped, so that freeing one returns it to the system. */
+#include "runtime.h"
+
+#include <sys/mman.h>
+
+const DLDeviceType DEVICE = kDLCPU;
+
+const char* device_open(void) { return NULL; }
+
+void* device_allocate(size_t bytes) {
+  void* memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return memory == MAP_FAILED ? NULL : memory;
+}
+
+void device_free(void* memory, size_t bytes) { munmap(memory, bytes); }
+
+int device_copy(Call* call, void* target, const void* source, size_t bytes) {
+  (void)call;
+  if (bytes) memcpy(target, source, bytes);
+  return 0;
+}
+
+int device_finish(Call* call) { return (void)call, 0; }
+
+void device_forget(Call* call) { (void)call; }

@@ -1,0 +1,167 @@
+/* Tensors on their way in and out. Host code sees a complex tensor as reals with a last axis of 2. */
+#include "runtime.h"
+
+#include <stdio.h>
+
+/* What kernels assume of an input's address. */
+enum { INPUT_ALIGNMENT = 16 };
+
+/* By DLPack's codes. */
+static const char* const TYPE_NAMES[] = {"int", "uint", "float", "string", "bfloat", "complex", "bool"};
+
+static DLDataType read_dtype(Json name) {
+  name += name[1] == 'q'; /* TensorFlow's quantised dtypes are plain integers. */
+  for (uint8_t code = 0; code < sizeof TYPE_NAMES / sizeof *TYPE_NAMES; code++) {
+    size_t length = strlen(TYPE_NAMES[code]);
+    if (code != kDLOpaqueHandle && !strncmp(name + 1, TYPE_NAMES[code], length)) {
+      return (DLDataType){code, code == kDLBool ? 8 : atoi(name + 1 + length), 1};
+    }
+  }
+  return (DLDataType){kDLOpaqueHandle, 64, 1};
+}
+
+bool specs_read(Specs* result, Json array) {
+  if (!(result->specs = calloc(json_count(array) + 1, sizeof(Spec)))) return false;
+  for (Json item = json_first(array); item; item = json_next(item)) {
+    Spec* spec = &result->specs[result->count++];
+    Json shape = json_field(item, "shape");
+    spec->name = json_field(item, "name"), spec->dtype_name = json_field(item, "dtype");
+    spec->dtype = read_dtype(spec->dtype_name);
+    if (!(spec->shape = calloc(json_count(shape) + 1, sizeof(int64_t)))) return false;
+    for (Json dim = json_first(shape); dim; dim = json_next(dim)) {
+      spec->shape[spec->rank++] = *dim >= '0' && *dim <= '9' ? atoll(dim) : -1;
+    }
+  }
+  return true;
+}
+
+void specs_free(Specs* specs) {
+  for (int k = 0; k < specs->count; k++) free(specs->specs[k].shape);
+  free(specs->specs);
+}
+
+/* -1 if it overflows. */
+int64_t tensor_bytes(const DLTensor* tensor) {
+  int64_t bytes = tensor->dtype.bits / 8;
+  bool overflows = false;
+  for (int axis = 0; axis < tensor->ndim; axis++) {
+    if (!tensor->shape[axis]) return 0;
+    overflows |= __builtin_mul_overflow(bytes, tensor->shape[axis], &bytes);
+  }
+  return overflows ? -1 : bytes;
+}
+
+static bool is_row_major(const DLTensor* tensor) {
+  int64_t stride = 1;
+  for (int axis = tensor->ndim; tensor->strides && axis--; stride *= tensor->shape[axis]) {
+    if (tensor->shape[axis] != 1 && tensor->strides[axis] != stride) return false;
+  }
+  return true;
+}
+
+static const char* mismatch(const Spec* spec, const DLTensor* tensor) {
+  if (memcmp(&tensor->dtype, &spec->dtype, sizeof spec->dtype)) return "has another dtype";
+  if (spec->dtype.code == kDLOpaqueHandle) return NULL;
+  if (tensor->ndim != spec->rank) return "has another rank";
+  if (tensor->ndim && !tensor->shape) return "has no shape";
+  for (int axis = 0; axis < spec->rank; axis++) {
+    int64_t size = tensor->shape[axis];
+    if (size < 0 || (spec->shape[axis] >= 0 && size != spec->shape[axis])) return "has another shape";
+  }
+  if (tensor->device.device_type != kDLCPU && tensor->device.device_type != DEVICE) return "is on another device";
+  int64_t bytes = tensor_bytes(tensor);
+  if (bytes < 0) return "is too large for any memory";
+  if (bytes && !tensor->data) return "has no data";
+  return bytes && !is_row_major(tensor) ? "is not contiguous" : NULL;
+}
+
+int tensor_check(Call* call, const Spec* spec, const DLTensor* tensor, const char* role) {
+  const char* problem = mismatch(spec, tensor);
+  if (!problem) return 0;
+  char dims[256] = "";
+  for (int axis = 0; axis < spec->rank; axis++) {
+    size_t used = strlen(dims);
+    const char* format = spec->shape[axis] < 0 ? "%s?" : "%s%lld";
+    snprintf(dims + used, sizeof dims - used, format, axis ? ", " : "", (long long)spec->shape[axis]);
+  }
+  return fail(call, TTF_USAGE_ERROR, "The %s '%.*s' must be %.*s[%s], but %s.", role, JSON_TEXT(spec->name),
+              JSON_TEXT(spec->dtype_name), dims, problem);
+}
+
+static int copy_in(Call* call, Value* result, const char* data, int64_t bytes) {
+  return ttf_allocate(call, result, bytes) || device_copy(call, result->data, data, bytes);
+}
+
+int tensor_box(Call* call, Value* result, const DLTensor* tensor, bool copies) {
+  if (tensor->dtype.code == kDLOpaqueHandle) return handle_new(call, result, tensor->data);
+  bool is_complex = tensor->dtype.code == kDLComplex;
+  if (ttf_box(call, result, tensor->ndim + is_complex, 1)) return -1;
+  int64_t* dims = numbers_of(result->owner);
+  for (int axis = 0; axis < tensor->ndim; axis++) dims[axis] = tensor->shape[axis];
+  if (is_complex) dims[tensor->ndim] = 2;
+  char* data = (char*)tensor->data + tensor->byte_offset;
+  int64_t bytes = tensor_bytes(tensor);
+  /* An empty tensor may have no address at all. */
+  if (copies || !bytes || tensor->device.device_type != DEVICE || (uintptr_t)data % INPUT_ALIGNMENT) {
+    return copy_in(call, values_of(result->owner), data, bytes);
+  }
+  values_of(result->owner)->data = data;
+  return 0;
+}
+
+DLTensor tensor_view(const Object* boxed, DLDataType dtype) {
+  if (boxed->kind == HANDLE) return (DLTensor){.data = *(void**)boxed->data, .dtype = {kDLOpaqueHandle, 64, 1}};
+  int rank = boxed->number_count - (dtype.code == kDLComplex);
+  return (DLTensor){values_of(boxed)->data, {DEVICE, 0}, rank, dtype, numbers_of(boxed), NULL, 0};
+}
+
+int tensor_keep(Call* call, Object* boxed, DLDataType dtype) {
+  DLTensor view = tensor_view(boxed, dtype);
+  return values_of(boxed)->owner ? 0 : copy_in(call, values_of(boxed), view.data, tensor_bytes(&view));
+}
+
+/* An output. Its elements are a pooled block, or follow its shape and strides. */
+typedef struct {
+  DLManagedTensorVersioned managed;
+  Heap* heap;
+  Object* block;
+  int64_t dims[];
+} Output;
+
+static void delete_output(DLManagedTensorVersioned* managed) {
+  Output* output = (Output*)managed;
+  if (output->block) heap_take_back(output->heap, output->block);
+  free(output);
+}
+
+static size_t aligned(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
+
+/* With `may_take`, elements that nothing else refers to leave the record and are not copied. */
+int tensor_export(Call* call, Object* boxed, DLDataType dtype, bool may_take, DLManagedTensorVersioned** result) {
+  DLTensor tensor = tensor_view(boxed, dtype);
+  int64_t bytes = boxed->kind == HANDLE ? 0 : tensor_bytes(&tensor);
+  Value elements = {0};
+  if (boxed->kind == HANDLE) {
+    boxed->is_output = true;
+  } else {
+    Object* block = values_of(boxed)->owner;
+    if (may_take && block && block->is_pooled && block->references == 1 && boxed->references == 1) {
+      elements = *values_of(boxed), values_of(boxed)->owner = NULL;
+    } else if (DEVICE != kDLCPU && copy_in(call, &elements, tensor.data, bytes)) {
+      return ttf_release(call, &elements), -1;
+    }
+  }
+  size_t header = aligned(sizeof(Output) + 2 * tensor.ndim * sizeof(int64_t));
+  Output* output = aligned_alloc(ALIGNMENT, header + (elements.owner ? 0 : aligned(bytes)));
+  if (!output) return ttf_release(call, &elements), out_of_memory(call);
+  *output = (Output){{{1, 0}, NULL, delete_output, 0, tensor}, elements.owner ? heap_lend(call) : NULL, elements.owner};
+  DLTensor* own = &output->managed.dl_tensor;
+  own->shape = output->dims, own->strides = output->dims + tensor.ndim;
+  uint64_t stride = 1;
+  for (int axis = tensor.ndim; axis--; stride *= own->shape[axis]) {
+    own->shape[axis] = tensor.shape[axis], own->strides[axis] = stride;
+  }
+  if (boxed->kind != HANDLE) own->data = elements.owner ? elements.data : memcpy((char*)output + header, tensor.data, bytes);
+  *result = &output->managed;
+  return 0;
+}

@@ -1,0 +1,140 @@
+/* The C API of a compiled model.
+ *
+ * A function that returns an int gives 0 or a ttf_status, and then ttf_error() says why. A model may be called from
+ * several threads at once. Calls of a model with state take turns, and one that fails leaves the state as it was.
+ */
+#ifndef TTF_H_
+#define TTF_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__has_include)
+#if __has_include(<dlpack/dlpack.h>)
+#include <dlpack/dlpack.h>
+#endif
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifndef DLPACK_DLPACK_H_ /* As much of DLPack 1's layout as this API uses. */
+typedef enum { kDLCPU = 1, kDLCUDA = 2 } DLDeviceType;
+enum { kDLInt, kDLUInt, kDLFloat, kDLOpaqueHandle, kDLBfloat, kDLComplex, kDLBool };
+typedef struct { DLDeviceType device_type; int32_t device_id; } DLDevice;
+typedef struct { uint8_t code, bits; uint16_t lanes; } DLDataType;
+typedef struct { uint32_t major, minor; } DLPackVersion;
+typedef struct {
+  void* data;
+  DLDevice device;
+  int32_t ndim;
+  DLDataType dtype;
+  int64_t *shape, *strides; /* Strides count elements. NULL means row-major. */
+  uint64_t byte_offset;
+} DLTensor;
+typedef struct DLManagedTensorVersioned {
+  DLPackVersion version;
+  void* manager_ctx;
+  void (*deleter)(struct DLManagedTensorVersioned* self);
+  uint64_t flags;
+  DLTensor dl_tensor;
+} DLManagedTensorVersioned;
+#endif
+
+#pragma GCC visibility push(default)
+
+typedef struct ttf_model ttf_model;
+
+typedef enum {
+  TTF_OK,
+  TTF_USAGE_ERROR, /* An argument is wrong. */
+  TTF_LOAD_ERROR,  /* The file is damaged, or this machine cannot run it. */
+  TTF_RUN_ERROR,   /* A node failed on these inputs, as it does in TensorFlow. */
+  TTF_OUT_OF_MEMORY,
+  TTF_TIMED_OUT,
+  TTF_CANCELLED,
+} ttf_status;
+
+/* Open this library's model. With 0 threads it uses every core that the process may. */
+int ttf_open(ttf_model** model, int threads);
+
+/* Run a signature, or with NULL the first. Inputs are row-major, and are only read. The caller calls each output's
+ * deleter, which it may do on any thread and after ttf_close, for as long as the library is loaded. */
+int ttf_run(ttf_model* model, const char* signature, const DLTensor* inputs, int input_count,
+            DLManagedTensorVersioned** outputs, int output_count);
+
+/* This thread's last error. It names the node at fault. */
+const char* ttf_error(void);
+
+/* Free a model, no call of which may be running. NULL is allowed. */
+void ttf_close(ttf_model* model);
+
+/* The manifest as JSON, with the name, dtype and shape of every input, output and variable. */
+const char* ttf_manifest(ttf_model* model);
+
+/* Copy a variable that the model writes, out or in. */
+int ttf_get_state(ttf_model* model, const char* name, DLManagedTensorVersioned** value);
+int ttf_set_state(ttf_model* model, const char* name, const DLTensor* value);
+int ttf_reset_state(ttf_model* model);
+
+/* Threads for kernels. `share` calls `work(data, 0)` itself, and may meanwhile have other threads call it with
+ * distinct lanes below `threads`. It returns when all those calls have. */
+typedef struct ttf_pool {
+  void (*share)(const struct ttf_pool* pool, int threads, void (*work)(void* data, int lane), void* data);
+} ttf_pool;
+
+/* This library's pool, for the models of other libraries. The library must then stay loaded. */
+const ttf_pool* ttf_lend_pool(void);
+
+/* Zero is the default of every field here and in a ttf_request. */
+typedef struct {
+  int threads;
+  /* The most bytes of tensors that a call may hold at once, beside its inputs, the weights and the state. */
+  uint64_t memory_limit;
+  /* Another model's file. This is how one program runs several: it links to any one, and opens the rest by path. */
+  const char* path;
+  const ttf_pool* pool;
+  /* For a loader that has read the file itself. Both must outlive the model. */
+  const char* manifest;
+  const void* const* weights;
+} ttf_options;
+
+int ttf_open_with(ttf_model** model, const ttf_options* options);
+
+/* Runs the nodes that a model leaves to TensorFlow. Tensors come with their shapes alone, and a complex one as reals
+ * with a last axis of 2. What only TensorFlow can read, such as strings, is a kDLOpaqueHandle, whose `data` is a
+ * number of the caller's choice; inputs and outputs of the model may be too. */
+typedef struct {
+  /* The results must last until its next call. If it does not set their count, the model's call is cancelled. */
+  void (*run)(void* context, int64_t cluster, const DLTensor* inputs, int input_count, const DLTensor** results,
+              int* result_count);
+  void (*forget)(void* handle, void* context);
+} ttf_fallback;
+
+typedef struct {
+  ttf_model* model;
+  const char* signature;
+  const DLTensor* inputs;
+  DLManagedTensorVersioned** outputs;
+  int input_count, output_count;
+  /* An output of fixed shape whose entry is not NULL is copied there, in main memory, and not to `outputs`. */
+  void* const* buffers;
+  double timeout; /* in seconds */
+  /* Asked a few times a second, on the calling thread. */
+  int (*is_cancelled)(void* context);
+  const ttf_fallback* fallback;
+  void* context;
+  /* For each of the manifest's kernels, two counters to add to: calls and nanoseconds. The state is left as it is. */
+  int64_t* profile;
+} ttf_request;
+
+/* ttf_run, with more to say. */
+int ttf_call(const ttf_request* request);
+
+#pragma GCC visibility pop
+
+#ifdef __cplusplus
+}
+#endif
+#endif

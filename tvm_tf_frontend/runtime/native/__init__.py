@@ -1,0 +1,1 @@
+"""Running a model through its own C API, with nothing but NumPy."""

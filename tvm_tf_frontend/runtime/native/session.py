@@ -1,0 +1,116 @@
+"""One signature's request and the buffers that feed it. A session serves one call at a time."""
+
+import ctypes
+import math
+import threading
+from collections.abc import Sequence
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..arrays import LARGE, numpy_dtype
+from ..feeds import Inputs
+from ..interface import Signature, TensorSpec
+from . import abi, callbacks, dlpack
+
+if TYPE_CHECKING:
+    from .engine import NativeEngine
+
+# No other array has this very dtype.
+_NOT_STAGED = np.empty(0, np.dtype([]))
+
+
+class Session:
+    def __init__(self, engine: "NativeEngine", signature: Signature) -> None:
+        self._code, self._outputs, self._inputs = engine.code, signature.outputs, Inputs(signature.inputs)
+        self._raised: list[BaseException] = []
+        self._handles = callbacks.Handles()
+        # The arrays that `_tensors` describe. Small ones are copies, which the next call may overwrite.
+        self._staged = [_NOT_STAGED] * len(signature.inputs)
+        self._tensors = (abi.DLTensor * len(signature.inputs))()
+        self._results = (ctypes.c_void_p * len(signature.outputs))()
+        # What TensorFlow gives may have any rank.
+        self._buffers = [None if engine.clusters else _buffer(spec) for spec in signature.outputs]
+        self._only_buffer = self._buffers[0] if len(self._buffers) == 1 else None
+        self._needs_tidying, self._caller = False, 0
+        addresses = (None if buffer is None else buffer.ctypes.data for buffer in self._buffers)
+        self.request = abi.Request(
+            model=engine.model,
+            signature=signature.name.encode(errors="surrogatepass"),
+            inputs=self._tensors,
+            input_count=len(self._tensors),
+            outputs=self._results,
+            output_count=len(self._results),
+            buffers=(ctypes.c_void_p * len(self._buffers))(*addresses),
+            fallback=engine.clusters and callbacks.fallback(engine.clusters, self._handles, self._raised),
+        )
+        self._run, self._address = engine.code.functions.ttf_call, ctypes.byref(self.request)
+
+    def call(self, values: Sequence[Any]) -> list[Any]:
+        """Small models spend most of their time here, so it is kept flat."""
+        try:
+            for staged, value in zip(self._staged, values):  # noqa: B905 - the keyword costs 0.2 µs
+                # An array like the last one has passed every check already.
+                if type(value) is np.ndarray and value.dtype is staged.dtype and value.shape == staged.shape:
+                    staged[...] = value
+                else:
+                    self._restage(values)
+                    break
+            if get_ident() != self._caller:
+                self._adopt_caller()
+            if status := self._run(self._address):
+                raise self._raised.pop() if self._raised else self._code.error(status)
+            if self._only_buffer is not None:
+                return [self._only_buffer.copy()]
+            return [*map(self._output, self._outputs, self._buffers, self._take_results())]
+        finally:
+            if self._needs_tidying:
+                self._tidy()
+
+    def _adopt_caller(self) -> None:
+        """Only the main thread runs signal handlers."""
+        self._caller = get_ident()
+        is_main = self._caller == threading.main_thread().ident
+        self.request.is_cancelled = callbacks.signal_watcher(self._raised) if is_main else abi.IsCancelled()
+
+    def _restage(self, values: Sequence[Any]) -> None:
+        checked = self._inputs.checked(values)
+        self._needs_tidying, self._staged = True, [_NOT_STAGED] * len(checked)
+        staged = [*map(_stage, self._inputs.specs, checked)]
+        for position, array in enumerate(staged):
+            self._tensors[position] = (self._handles.add if array.dtype == object else dlpack.describe)(array)
+        self._staged = staged
+        self._needs_tidying = bool(self.request.fallback) or not all(map(_is_kept, staged))
+
+    def _tidy(self) -> None:
+        """Or the caller's arrays would live until the next call."""
+        self._staged = [array if _is_kept(array) else _NOT_STAGED for array in self._staged]
+        self._handles.clear()
+
+    def _take_results(self) -> list[dlpack.Output | None]:
+        return [dlpack.Output(address, self._code) if address else None for address in self._results]
+
+    def _output(self, spec: TensorSpec, buffer: np.ndarray | None, result: Any) -> np.ndarray:
+        if buffer is not None:
+            return buffer.copy()
+        if result.tensor.dtype == dlpack.HANDLE:
+            return np.array(self._handles[result.tensor.data])
+        return result.array(numpy_dtype(spec.dtype))
+
+
+def _buffer(spec: TensorSpec) -> np.ndarray | None:
+    shape: Any = spec.shape
+    if spec.dtype == "string" or not all(isinstance(size, int) for size in shape):
+        return None
+    dtype = numpy_dtype(spec.dtype)
+    return np.empty(shape, dtype) if math.prod(shape) * dtype.itemsize < LARGE else None
+
+
+def _is_kept(array: np.ndarray) -> bool:
+    return array.nbytes < LARGE and array.dtype != object
+
+
+def _stage(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+    """A large array is read where it is, if it can be."""
+    return np.array(array, numpy_dtype(spec.dtype), order="C", copy=_is_kept(array) or None)
