@@ -29,11 +29,22 @@ def test_every_stage_is_dumped(tmp_path, monkeypatch):
     ttf.compile(recurrent)
     files = {path.name.partition("-")[2]: path.read_text() for path in sorted((tmp_path / "new").iterdir())}
     stages = [name.split(".")[1] for name in files if name.startswith("main.")]
-    assert stages == ["import", "canonicalise", "fold", "lower", "merge", "fuse"]
+    assert stages == ["import", "decompose", "canonicalise", "fold", "lower", "merge", "fuse"]
     assert all(f"{node}(" in files["main.import.ir"] for node in ("While", "If", "MatMul", "OpaqueKernel"))
     assert files["main.fold.ir"].startswith("# fold_affine: 1\n")
     assert "Gemm(" in files["main.lower.ir"] and "MatMul(" not in files["main.lower.ir"]
     assert "= gemm_" in files["main.fuse.ir"] and "/product'" in files["main.fuse.ir"]
+
+
+def test_halves_and_softmax_reach_the_compiler_as_they_are(tmp_path, monkeypatch):
+    monkeypatch.setenv("TVM_TF_DUMP", str(tmp_path))
+    signature = [tf.TensorSpec([2, 3], tf.float16)]
+    ttf.compile(
+        tf.function(lambda x: tf.nn.softmax(x @ WEIGHTS.astype("float16")), input_signature=signature)
+    )
+    imported, decomposed = (next(tmp_path.glob(f"*.{x}.ir")).read_text() for x in ("import", "decompose"))
+    assert "Softmax(" in imported and "float16[3, 3] = Constant(" in imported
+    assert decomposed.startswith("# widen_operands: 1\n# softmax: 1\n") and "Softmax(" not in decomposed
 
 
 def test_the_code_is_dumped_though_the_cache_has_it(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from .ir import control
 from .ir.control import Region
 from .ir.graph import Effect, Graph
 from .ir.printer import Printer
-from .passes import rewrite
+from .passes import decompose, rewrite
 from .passes.fuse import FusedKernel
 
 # Kernel name -> {"nodes": the names of the bindings that it computes, "flops": those of one call, or None}.
@@ -29,7 +29,7 @@ class Scheduler:
     def schedule(self, name: str, whole: Region) -> dict[Region, Sequence[Step]]:
         """The launches and effects of each region, in order."""
         _inspect(name, "import", whole, Counter())
-        for each in [*rewrite.shared_passes(), *self._backend.passes()]:
+        for each in [decompose.PASS, *rewrite.shared_passes(), *self._backend.passes()]:
             hits: Counter[str] = Counter()
             for region, _ in control.regions_in(whole):
                 region.nodes = each.run(region.nodes, hits)

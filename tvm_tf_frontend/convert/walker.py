@@ -13,6 +13,7 @@ from ..graph.ir import Graph, Node, Ref
 from ..rules import RULES, Rule
 from ..rules.basic import to_bool
 from ..tf import ops
+from .dilation import Dilations
 from .dispatch import convert_node, why_invalid
 from .invariants import Invariants
 from .unsupported import NoRule
@@ -46,6 +47,7 @@ class Walker:
     def __init__(self, b: Builder, rules: Mapping[str, Rule]) -> None:
         self.b, self.rules = b, rules
         self.invariants = Invariants(b)
+        self.dilations = Dilations(b, self._apply_rule)
 
     def run(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         values = _Values(graph)
@@ -100,11 +102,16 @@ class Walker:
                 )
             case "While":
                 return self._while(node, operands)
-        rule = self.rules.get(node.op)
-        results = convert_node(self.b, node, operands, rule, self.invariants.matmul)
-        if rule is RULES.get(node.op):  # a user's rule may mean something else by the op
-            self.invariants.track_rows(node, operands, results)
-        return results
+        results = self._apply_rule(node, operands)
+        if self.rules.get(node.op) is not RULES.get(
+            node.op
+        ):  # a user's rule may mean something else by the op
+            return results
+        self.invariants.track_rows(node, operands, results)
+        return self.dilations.visit(node, operands, results)
+
+    def _apply_rule(self, node: Node, operands: Sequence[Value]) -> list[Value]:
+        return convert_node(self.b, node, operands, self.rules.get(node.op), self.invariants.matmul)
 
     def _if(self, node: Node, predicate: Value, operands: Sequence[Value]) -> list[Value]:
         return self.b.branch(

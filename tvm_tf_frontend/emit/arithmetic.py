@@ -181,10 +181,18 @@ class Arithmetic(Movement):
             (p, q), (r, s) = self.parts(a), self.parts(b)
             real = self.subtract(self.matmul(p, r), self.matmul(q, s))
             return self.complex(real, self.add(self.matmul(p, s), self.matmul(q, r)))
-        left = self._matrix_operand(a, batch, [None, depth])
-        right = self._matrix_operand(b, batch, [depth, None])
-        product = self.op(relax.op.matmul(self.expr(left), self.expr(right)), shape, left.dtype)
+        x, y = self.factors(a, b)
+        left, right = (
+            self._matrix_operand(x, batch, [None, depth]),
+            self._matrix_operand(y, batch, [depth, None]),
+        )
+        call = relax.op.matmul(self.expr(left), self.expr(right), out_dtype=accumulator(left.dtype))
+        product = self.op(call, shape, dtypes.working(left.dtype))
         return self.cast(self.zero_if_empty(product, depth), a.dtype)
+
+    def factors(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """Operands for a product of Relax, which must have one dtype. Halves stay narrow if they can."""
+        return (a, b) if a.dtype == b.dtype else (self.widen(a), self.widen(b))
 
     def zero_if_empty(self, sums: Tensor, terms: Dim) -> Tensor:
         """Mend the result of a Relax operator, which leaves a sum of no terms unwritten."""
@@ -193,7 +201,7 @@ class Arithmetic(Movement):
         return self.map(lambda total: maths.where(terms > 0, total, 0), sums, name="zero_if_empty")
 
     def _matrix_operand(self, x: Tensor, batch: Sequence[Dim], matrix: list[Dim | None]) -> Tensor:
-        x = self.with_shape(self.widen(x), [None] * (x.rank - 2) + matrix)
+        x = self.with_shape(x, [None] * (x.rank - 2) + matrix)
         return (
             x if broadcasts_statically(x.shape[:-2], batch) else self.broadcast_to(x, [*batch, *x.shape[-2:]])
         )
@@ -245,6 +253,11 @@ class Arithmetic(Movement):
         if loop is None or self.home_of(x).depth >= loop.depth:
             return x
         return self.constant(self.integer(x), x.dtype)
+
+
+def accumulator(dtype: str) -> str | None:
+    """The `out_dtype` for a product of Relax. Without one it sums in the dtype of its operands."""
+    return "float32" if dtype in dtypes.HALVES else None
 
 
 def identity(kind: str, dtype: str) -> Any:

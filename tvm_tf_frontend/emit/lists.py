@@ -44,6 +44,11 @@ def from_rows(b: Control, rows: Tensor, declared: Partial | None = None) -> Tens
     )
 
 
+def numbered(b: Control, positions: Tensor) -> Tensor:
+    """The one tensor 0, 1, 2... of that length. To gather or scatter by it is to stack or unstack."""
+    return b.scope.memo.setdefault(("positions", positions.size, positions.dtype), positions)
+
+
 def own(b: Control, values: TensorList) -> TensorList:
     """The list as a dict that may be changed in place."""
     if values.items is not None and not values.shared:
@@ -111,7 +116,7 @@ def stack(b: Control, values: TensorList, requested: Partial | None = None) -> T
 
 
 def gather(b: Control, values: TensorList, indices: Tensor, requested: Partial | None = None) -> Tensor:
-    if _counts_up_to(indices, values.length):
+    if _counts_up_to(b, indices, values.length):
         return stack(b, values, requested)
     return _gather(b, values, indices.size, _reader(b, indices), requested)
 
@@ -126,7 +131,7 @@ def scatter(
     """`write` each row at its index."""
     b.require(rows.rank > 0, "a scalar has no rows to write")
     count = b.unify(indices.size, rows.shape[0], "there must be one index for each row")
-    if values.element is None and _counts_up_to(indices, values.length):
+    if values.element is None and _counts_up_to(b, indices, values.length):
         return from_rows(b, rows, values.declared)
     index = _reader(b, indices)
     # Should there be no rows, the list has still learnt the shape of its elements.
@@ -387,10 +392,10 @@ def _reader(b: Control, vector: Tensor) -> Callable[[Dim], Dim]:
     return lambda i: b.integer(b.row(flat, i))
 
 
-def _counts_up_to(indices: Tensor, length: Dim) -> bool:
-    known = indices.constant
-    counts_up = indices.counts_up if known is None else known.ravel().tolist() == list(range(known.size))
-    return counts_up and indices.size == length
+def _counts_up_to(b: Control, indices: Tensor, length: Dim) -> bool:
+    if indices.constant is None:
+        return indices is b.scope.memo.get(("positions", length, indices.dtype))
+    return indices.size == length and indices.constant.ravel().tolist() == list(range(indices.constant.size))
 
 
 def _certain(size: Dim | None) -> Dim | None:

@@ -1,6 +1,6 @@
 """What flows along a graph's edges while it is converted."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,9 +27,6 @@ class Tensor:
     var: relax.Var | None = None
     # For a short integer vector that is known only in part: its elements, or None for each unknown.
     partly_known: tuple[Dim | None, ...] | None = None
-    # Whether it is the vector 0, 1, 2..., of whatever length.
-    counts_up: bool = False
-    phases: "Phases | None" = None
 
     @property
     def rank(self) -> int:
@@ -66,15 +63,6 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
-
-
-@dataclass(frozen=True)
-class Phases:
-    """Says that a tensor is SpaceToBatch of `whole(paddings)`, with these steps along these axes."""
-
-    steps: dict[int, Any]
-    paddings: Sequence[Sequence[Dim]]
-    whole: Callable[[Sequence[Sequence[Dim]]], Tensor]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,11 +1,11 @@
 """Convolutions and their gradients."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..emit import Builder, Dim, Tensor, dims, phases
+from ..emit import Builder, Dim, Tensor, dims
 from ..errors import GraphError, UnsupportedError
 from ..symbolic import dtypes
 from .lib import convolution, windows
@@ -73,30 +73,8 @@ def _with_geometry(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return convert
 
 
-def _seen_through_phases(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Lets a BatchToSpace that follows dilate the convolution."""
-
-    def convert(b: Builder, geometry: Geometry, x: Tensor, filters: Tensor) -> Tensor:
-        y = function(b, geometry, x, filters)
-        if x.phases is None or geometry.padding != "VALID" or {*geometry.strides, *geometry.dilations} != {1}:
-            return y
-        dilated = replace(geometry, dilations=[x.phases.steps.get(axis, 1) for axis in range(x.rank)])
-        channels = 1 if geometry.layout.channels_first else x.rank - 1
-        places = [None if axis == channels else axis for axis in range(x.rank)]
-        node = b.node_name, b.node_op
-
-        def convolve(whole: Tensor) -> Tensor:
-            with b.converting(*node):
-                return function(b, dilated, whole, filters)
-
-        return phases.follow(x, y, convolve, places)
-
-    return convert
-
-
 @rule("Conv2D", "Conv3D")
 @_with_geometry
-@_seen_through_phases
 def conv(b: Builder, geometry: Geometry, x: Tensor, filters: Tensor) -> Tensor:
     x = geometry.image(b, x)
     convolve = partial(convolution.convolve, b, x, filters, geometry.window(b, x.shape, filters.shape))
@@ -137,7 +115,6 @@ def _convolve_groups(b: Builder, x: Tensor, filters: Tensor, window: Window, gro
 
 @rule("DepthwiseConv2dNative")
 @_with_geometry
-@_seen_through_phases
 def depthwise(b: Builder, geometry: Geometry, x: Tensor, filters: Tensor) -> Tensor:
     x = geometry.image(b, x)
     window = geometry.window(b, x.shape, filters.shape)

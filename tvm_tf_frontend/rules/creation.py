@@ -1,6 +1,5 @@
 """Ops that make tensors from a few numbers."""
 
-from dataclasses import replace
 from typing import Any
 
 from ..emit import Builder, Dim, Tensor, dims, lists, maths, operands
@@ -45,7 +44,7 @@ def range_(b: Builder, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     count = _count_in_dims if start.dtype in dtypes.INTEGERS and as_dims else _count_in_kernel
     shape = operands.sizes(b, [count(b, start, limit, delta)])
     steps = b.compute(shape, start.dtype, lambda i: _step_from(start[()], delta[()], i, start.dtype))
-    return replace(steps, counts_up=counts_up)
+    return lists.numbered(b, steps) if counts_up else steps
 
 
 def _step_from(start: Any, delta: Any, steps: Any, dtype: str) -> Any:

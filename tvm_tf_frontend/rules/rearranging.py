@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..emit import Builder, Dim, Tensor, dims, maths, operands, phases
+from ..emit import Builder, Dim, Tensor, dims, maths, operands
 from ..emit.movement import replaced
 from ..errors import UnsupportedError
 from .registry import rule
@@ -231,7 +231,7 @@ def space_to_batch_nd(b: Builder, x: Tensor, block_shape: Tensor, paddings: Tens
         return x.get([n, *at, *rest], 0)
 
     y = b.compute([*block, x.shape[0], *grid, *x.shape[end:]], x.dtype, element)
-    return phases.split(b, x, b.reshape(y, [dims.product(y.shape[:end]), *y.shape[end:]]), block, paddings)
+    return b.reshape(y, [dims.product(y.shape[:end]), *y.shape[end:]])
 
 
 @rule("BatchToSpaceND")
@@ -241,8 +241,6 @@ def batch_to_space_nd(b: Builder, x: Tensor, block_shape: Tensor, crops: Tensor)
     batch = _blocks_in(b, x.shape[0], dims.product(block), "the batch")
     space = [size * step - sum(w) for size, step, w in zip(x.shape[1:end], block, widths, strict=True)]
     b.require(dims.all_of(size >= 0 for size in space), "the crops must not exceed the image")
-    if whole := phases.join(b, x, block, crops):
-        return whole
 
     def element(n: Any, *i: Any) -> Any:
         at = [j + w[0] for j, w in zip(i, widths, strict=False)]

@@ -1,10 +1,9 @@
 """Ops that report a tensor's shape, or change it and leave the elements in their order."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 
-from ..emit import Builder, Dim, Tensor, dims, maths, operands, phases
+from ..emit import Builder, Dim, Tensor, dims, maths, operands
 from ..emit.dims import Sym
 from ..emit.indexing import positions_of
 from ..emit.movement import replaced
@@ -66,9 +65,7 @@ def _missing_size(b: Builder, x: Tensor, given: Sequence[Dim]) -> Dim:
 
 @rule("ExpandDims")
 def expand_dims(b: Builder, x: Tensor, axis: Tensor) -> Tensor:
-    new = b.axis(axis, x.rank + 1)
-    expand = partial(b.expand_dims, axis=new)
-    return phases.follow(x, expand(x), expand, [old + (old >= new) for old in range(x.rank)])
+    return b.expand_dims(x, b.axis(axis, x.rank + 1))
 
 
 @rule("Squeeze", limits="without `axis`, a dimension that is unknown must not turn out to be 1")
@@ -83,12 +80,7 @@ def squeeze(b: Builder, x: Tensor, *, squeeze_dims: Sequence[int]) -> Tensor:
             "a dimension that was unknown is 1, which changes the result's rank; "
             "compile with this `shape`, or give the op its `axis`",
         )
-    kept = [axis for axis in range(x.rank) if axis not in axes]
-
-    def drop(tensor: Tensor) -> Tensor:
-        return b.reshape(tensor, [tensor.shape[axis] for axis in kept])
-
-    return phases.follow(x, drop(x), drop, [kept.index(a) if a in kept else None for a in range(x.rank)])
+    return b.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
 @rule("ConcatOffset")

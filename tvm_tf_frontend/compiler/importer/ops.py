@@ -14,7 +14,7 @@ from ...symbolic import algebra as ix
 from ...symbolic import dtypes
 from ...symbolic.algebra import Expr, Index, Shape
 from ..ir import graph, nests, scalar
-from ..ir.graph import Concat, Conv, ConvTranspose, MatMul, Node, compute, read
+from ..ir.graph import Concat, Conv, ConvTranspose, MatMul, Node, Softmax, compute, read
 
 Lift = Callable[..., Node | None]
 
@@ -114,19 +114,7 @@ def _reduce(kind: str, call: Any, shape: Shape, dtype: str, x: Node) -> Node | N
 
 
 def _softmax(logarithm: bool, call: Any, shape: Shape, dtype: str, x: Node) -> Node | None:
-    if not shape:
-        return None
-    x, axes = _widen(x), [int(call.attrs.axis) % len(shape)]
-    shifted = broadcast(_POINTWISE["subtract"], shape, x, reduction("max", x, axes))
-    powers = broadcast(_ON_FLOATS["exp"], shape, shifted)
-    total = reduction("sum", powers, axes)
-    if logarithm:
-        result = broadcast(lambda a, b: scalar.apply("sub", a, scalar.call("log", b)), shape, shifted, total)
-    else:
-        result = broadcast(
-            lambda a, b: scalar.apply("mul", a, scalar.apply("div", 1, b)), shape, powers, total
-        )
-    return graph.cast(result, dtype)
+    return Softmax(shape, dtype, (x,), int(call.attrs.axis) % len(shape), logarithm) if shape else None
 
 
 def _matmul(call: Any, shape: Shape, dtype: str, a: Node, b: Node) -> Node | None:
@@ -134,8 +122,8 @@ def _matmul(call: Any, shape: Shape, dtype: str, a: Node, b: Node) -> Node | Non
         return None
     b = graph.reshape(b, (*b.shape, 1)) if len(b.shape) == 1 else b
     rank = max(len(a.shape), len(b.shape))
-    a, b = (graph.reshape(_widen(x), (1,) * (rank - len(x.shape)) + x.shape) for x in (a, b))
-    product = MatMul((*shape[: rank - 2], a.shape[-2], b.shape[-1]), a.dtype, (a, b))
+    a, b = (graph.reshape(x, (1,) * (rank - len(x.shape)) + x.shape) for x in (a, b))
+    product = MatMul((*shape[: rank - 2], a.shape[-2], b.shape[-1]), dtypes.working(a.dtype), (a, b))
     return graph.reshape(graph.cast(product, dtype), shape)
 
 
@@ -143,10 +131,18 @@ def _conv(call: Any, shape: Shape, dtype: str, x: Node, weights: Node) -> Node |
     attrs, rank = call.attrs, len(shape) - 2
     if not _suits_convolution(call, dtype, x, weights):
         return None
-    x, inner_shape = _channels_last(attrs.data_layout, _widen(x), shape)
-    weights = _arrange(_widen(weights), attrs.kernel_layout, "DHW"[-rank:] + "IO")
+    x, inner_shape = _channels_last(attrs.data_layout, x, shape)
+    weights = _arrange(weights, attrs.kernel_layout, "DHW"[-rank:] + "IO")
     strides, dilations = _ints(attrs.strides), _ints(attrs.dilation)
-    result = Conv(inner_shape, x.dtype, (x, weights), strides, dilations, _padding(attrs), int(attrs.groups))
+    result = Conv(
+        inner_shape,
+        dtypes.working(x.dtype),
+        (x, weights),
+        strides,
+        dilations,
+        _padding(attrs),
+        int(attrs.groups),
+    )
     return _arrange(graph.cast(result, dtype), _nhwc(rank), attrs.data_layout)
 
 
@@ -154,13 +150,13 @@ def _conv_transpose(call: Any, shape: Shape, dtype: str, x: Node, weights: Node)
     attrs, rank = call.attrs, len(shape) - 2
     if attrs.groups != 1 or not _suits_convolution(call, dtype, x, weights):
         return None
-    x, inner_shape = _channels_last(attrs.data_layout, _widen(x), shape)
-    weights = _arrange(_widen(weights), attrs.kernel_layout, "DHW"[-rank:] + "IO")
+    x, inner_shape = _channels_last(attrs.data_layout, x, shape)
+    weights = _arrange(weights, attrs.kernel_layout, "DHW"[-rank:] + "IO")
     if not all(isinstance(size, int) for size in weights.shape[:rank]):
         return None
     crops = tuple(before for before, _ in _padding(attrs))
     result = ConvTranspose(
-        inner_shape, x.dtype, (x, weights), _ints(attrs.strides), _ints(attrs.dilation), crops
+        inner_shape, dtypes.working(x.dtype), (x, weights), _ints(attrs.strides), _ints(attrs.dilation), crops
     )
     return _arrange(graph.cast(result, dtype), _nhwc(rank), attrs.data_layout)
 

@@ -110,8 +110,17 @@ class UpdateSlice(Node):
 
 
 @dataclass(eq=False, repr=False)
+class Softmax(Node):
+    axis: int
+    is_logarithm: bool
+
+
+@dataclass(eq=False, repr=False)
 class Anchor(Node):
-    """A node with a kernel of its own, into which the pointwise work after it is fused."""
+    """A node with a kernel of its own, into which the pointwise work after it is fused.
+
+    Its dtype is the one that it sums in. That of its operands may be narrower.
+    """
 
     def flops(self) -> Index:
         raise NotImplementedError

@@ -7,10 +7,11 @@ import tvm
 import tvm_ffi
 
 from ...symbolic import algebra as ix
+from ...symbolic import dtypes
 from ...symbolic.algebra import Index
 from . import control, dims, nests
 from .control import Region
-from .graph import Binding, Concat, Conv, Effect, Input, Map, MatMul, Node, Reshape, UpdateSlice
+from .graph import Binding, Concat, Conv, Effect, Input, Map, MatMul, Node, Reshape, Softmax, UpdateSlice
 
 
 def faults(region: Region) -> Iterator[str]:
@@ -43,8 +44,9 @@ def _region(region: Region, outer_symbols: set[Any], is_closed: bool) -> Iterato
 
 
 def _node(node: Node) -> Iterator[str]:
-    if isinstance(node, Reshape | Concat | UpdateSlice | MatMul | Conv):
-        if any(x.dtype != node.dtype for x in node.inputs):
+    if isinstance(node, Reshape | Concat | UpdateSlice | Softmax | MatMul | Conv):
+        as_used = dtypes.working if isinstance(node, MatMul | Conv) else str
+        if any(as_used(x.dtype) != node.dtype for x in node.inputs):
             yield "has an input of another dtype"
         if not isinstance(node, Reshape) and any(len(x.shape) != len(node.shape) for x in node.inputs):
             yield "has an input of another rank"

@@ -11,6 +11,7 @@ import numpy as np
 from tvm import relax
 
 from ...emit import dims, kernel, maths
+from ...emit.arithmetic import accumulator
 from ...emit.builder import Builder
 from ...emit.dims import Dim, Sym
 from ...emit.values import Tensor
@@ -50,20 +51,22 @@ def convolve(b: Builder, x: Tensor, filters: Tensor, window: Window, groups: Dim
         return b.reshape(result, shape)
     if isinstance(groups, Sym):
         return _convolve_directly(b, x, filters, window, groups)
-    wide = b.with_shape(b.widen(x), [None] * (x.rank - 1) + [filters.shape[-2] * groups])
-    padded, padding = windows.pad_for_relax(b, wide, window, 0)
+    image, filters = b.factors(x, filters)
+    image = b.with_shape(image, [None] * (x.rank - 1) + [filters.shape[-2] * groups])
+    padded, padding = windows.pad_for_relax(b, image, window, 0)
     letters = "DHW"[-len(window) :]
     call = getattr(relax.op.nn, f"conv{len(window)}d")(
         b.expr(padded),
-        b.expr(b.widen(filters)),
+        b.expr(filters),
         strides=[axis.stride for axis in window],
         padding=padding,
         dilation=[axis.dilation for axis in window],
         groups=groups,
         data_layout=f"N{letters}C",
         kernel_layout=f"{letters}IO",
+        out_dtype=accumulator(image.dtype),
     )
-    return b.cast(b.op(call, shape, wide.dtype), x.dtype)
+    return b.cast(b.op(call, shape, dtypes.working(image.dtype)), x.dtype)
 
 
 def _convolve_directly(b: Builder, x: Tensor, filters: Tensor, window: Window, groups: Dim) -> Tensor:
