@@ -1,7 +1,7 @@
 """From anything that holds a TensorFlow model to a prepared graph."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,19 @@ class Source:
     assets: tuple[Path, ...] = ()
     # The inputs and outputs as tensors of the GraphDef that was read. None if some lie in functions.
     boundary: Boundary | None = None
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The part of a program that the user asked for. None leaves the choice to the signature or the graph."""
+
+    signature: Signature | None
+    inputs: Sequence[str] | None
+    outputs: Sequence[str] | None
+    shape: Mapping[str, Any]
+
+    def boundary(self, nodes: Mapping[str, Node], sinks: Callable[[], list[Ref]]) -> Boundary:
+        return choose_boundary(nodes, self.signature, self.inputs, self.outputs, self.shape, sinks)
 
 
 def read(
@@ -80,13 +93,13 @@ def load(
         raise UsageError(f"`shape` must map input names to dims, as in {{'x': [1, None, 3]}}, not {shape!r}.")
     shape = {_name("shape", key): dims for key, dims in (shape or {}).items()}
     program = read(source, tags=tags, shape=shape, signature=signature, allow_lambda=allow_lambda)
-    chosen = _choose_signature(program, signature, outputs)
+    request = _Request(_choose_signature(program, signature, outputs), inputs, outputs, shape)
     try:
-        loaded = _cut_program(program, chosen, inputs, outputs, shape)
+        loaded = _cut_program(program, request)
     except UnknownName:
         if not program.graph_def.library.function:
             raise
-        loaded = _cut_inlined(program, chosen, inputs, outputs, shape)
+        loaded = _cut_inlined(program, request)
     if not allow_unknown_rank:
         require_ranks(loaded)
     return loaded
@@ -123,38 +136,26 @@ def _choose_signature(program: Program, name: str | None, outputs: Sequence[str]
     raise Ambiguous(f"The model has several signatures: {listed}. Choose with `signature=` (--signature).")
 
 
-def _cut_program(
-    program: Program,
-    signature: Signature | None,
-    inputs: Sequence[str] | None,
-    outputs: Sequence[str] | None,
-    shape: Mapping[str, Any],
-) -> Source:
+def _cut_program(program: Program, request: _Request) -> Source:
     nodes = Nodes(program.graph_def, InitialValues(program).attach)
-    boundary = choose_boundary(nodes, signature, inputs, outputs, shape, lambda: default_outputs(nodes))
+    boundary = request.boundary(nodes, lambda: default_outputs(nodes))
     graph = _merge_variables(prepare(cut(nodes, boundary, program.graph_def)))
     return _source(graph, boundary, program)
 
 
-def _cut_inlined(
-    program: Program,
-    signature: Signature | None,
-    inputs: Sequence[str] | None,
-    outputs: Sequence[str] | None,
-    shape: Mapping[str, Any],
-) -> Source:
+def _cut_inlined(program: Program, request: _Request) -> Source:
     """Cut at tensors inside functions, which have names only once the calls are inlined."""
     try:
-        whole = _cut_program(program, signature, None, outputs, {})
+        whole = _cut_program(program, replace(request, inputs=None, shape={}))
     except UnknownName:
-        whole = _cut_program(program, signature, None, None, {})
+        whole = _cut_program(program, replace(request, inputs=None, outputs=None, shape={}))
     graph = whole.graph
     inlined = Signature(
         inputs=dict(zip(whole.input_names, graph.inputs, strict=True)),
         outputs=dict(zip(whole.output_names, map(str, graph.outputs), strict=True)),
         effects=graph.effects,
     )
-    boundary = choose_boundary(graph.nodes, inlined, inputs, outputs, shape, list)
+    boundary = replace(request, signature=inlined).boundary(graph.nodes, list)
     return replace(_source(cut(graph.nodes, boundary), boundary, program), boundary=None)
 
 
