@@ -27,9 +27,9 @@ class _Values:
         self._uses = Counter([*(ref for node in graph.nodes.values() for ref in node.inputs), *graph.outputs])
 
     def put(self, node: str, values: Sequence[Value]) -> None:
-        self._values.update(
-            {Ref(node, port): v for port, v in enumerate(values) if self._uses[Ref(node, port)]}
-        )
+        for port, value in enumerate(values):
+            if (ref := Ref(node, port)) in self._uses:
+                self._values[ref] = value
 
     def take(self, refs: Sequence[Ref]) -> list[Value]:
         """A list is handed over, to be changed in place, only at its last use."""
@@ -37,9 +37,10 @@ class _Values:
             if ref not in self._values:
                 raise GraphError(f"node '{ref.node}' has no output {ref.port}")
         taken = [self._values[ref] if self._uses[ref] == 1 else _shared(self._values[ref]) for ref in refs]
-        self._uses.subtract(refs)
-        for ref in {ref for ref in refs if not self._uses[ref]}:
-            del self._values[ref]
+        for ref in refs:
+            self._uses[ref] -= 1
+            if not self._uses[ref]:
+                del self._values[ref]
         return taken
 
 
@@ -82,7 +83,7 @@ class Walker:
         return located
 
     def _read_refs(self, node: Node, operands: list[Value]) -> list[Value]:
-        if next(node.subgraphs(), None) or not any(isinstance(x, Variable) and x.is_ref for x in operands):
+        if not any(isinstance(x, Variable) and x.is_ref for x in operands) or next(node.subgraphs(), None):
             return operands
         by_reference = ops.ref_inputs(node.op)
         return [
