@@ -195,6 +195,29 @@ def test_folding():
     assert folded(lambda a: tf.ensure_shape(a, [None, 3]), X)[0].shape == (2, 3)
 
 
+@pytest.mark.parametrize("value", [X, X.T, X[:0], np.float32(1), np.array([b"a", b"b"], object)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [[], [-1], [-2], [1, -1], [-1, -1], [0, -1], [3, 2], [4], 6, [[6]]], ids=str
+)
+def test_a_folded_reshape_is_tensorflows(value, shape):
+    value, shape = np.asarray(value), np.int32(shape)
+    dtype = tf.as_dtype(value.dtype)
+    node = decode(graph_def(lambda: tf.reshape(v1.placeholder(dtype), v1.placeholder(tf.int32), "y"))).nodes[
+        "y"
+    ]
+    results = ops.evaluate(node, [value, shape])
+    try:
+        expected = np.asarray(tf.raw_ops.Reshape(tensor=tf.constant(value), shape=shape).numpy(), value.dtype)
+    except tf.errors.InvalidArgumentError:
+        assert results is None
+    else:
+        np.testing.assert_array_equal(results[0], expected, strict=True)
+
+
+def test_a_folded_reshape_copies_nothing():
+    assert np.shares_memory(folded(tf.reshape, X, np.int32([-1]))[0], X)
+
+
 @pytest.mark.parametrize(
     ("build", "inputs"),
     [

@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,7 +14,7 @@ from tensorflow.python.ops import script_ops
 
 from ..graph.ir import DType, Node, Shape
 from . import process
-from .values import as_array, as_tensor, decode_attr, decode_dtype, encode_text
+from .values import as_array, as_tensor, decode_attr, decode_dtype, encode_text, stores
 
 # A folded result may hold this many elements, or this multiple of its inputs' if that is more.
 FOLD_ELEMENTS = 1 << 20
@@ -44,6 +44,15 @@ _ONLY_MOVES = ("Concat", "ConcatV2", "Transpose", "ConjugateTranspose")
 _op_defs: dict[str, Any] = {}
 
 
+class Arg(NamedTuple):
+    """The fields of an ArgDef that say which tensors it stands for. A proto's are slow to read."""
+
+    type: int
+    type_attr: str
+    type_list_attr: str
+    number_attr: str
+
+
 def op_def(op: str) -> Any:
     """The OpDef, or None. A miss is not remembered: `tf.load_op_library` may yet register the op."""
     if op not in _op_defs:
@@ -70,6 +79,27 @@ def derived_attrs(op: str) -> set[str]:
 
 
 @functools.cache
+def input_args(op: str) -> tuple[Arg, ...]:
+    """Those of a registered op."""
+    return tuple(map(_arg, op_def(op).input_arg))
+
+
+@functools.cache
+def output_args(op: str) -> tuple[Arg, ...]:
+    """Those of a registered op."""
+    return tuple(map(_arg, op_def(op).output_arg))
+
+
+def _arg(proto: Any) -> Arg:
+    return Arg(proto.type, proto.type_attr, proto.type_list_attr, proto.number_attr)
+
+
+@functools.cache
+def _attr_names(op: str) -> tuple[str, ...]:
+    return tuple(attr.name for attr in op_def(op).attr)
+
+
+@functools.cache
 def _attr_defaults(op: str) -> dict[str, Any]:
     return {
         attr.name: decode_attr(attr.default_value, lambda function: ())
@@ -91,12 +121,11 @@ def _derived_attrs(op: str) -> set[str]:
 
 def input_groups(node: Node) -> list[int | slice]:
     """For each input arg of the OpDef, its place in `node.inputs`: a slice if the arg is a list."""
-    definition = op_def(node.op)
-    if definition is None:
+    if op_def(node.op) is None:
         return list(range(len(node.inputs)))
     groups: list[int | slice] = []
     start = 0
-    for arg in definition.input_arg:
+    for arg in input_args(node.op):
         count = arg_length(arg, node.attrs)
         groups.append(slice(start, start + count) if arg.number_attr or arg.type_list_attr else start)
         start += count
@@ -128,15 +157,15 @@ def evaluate(node: Node, inputs: list[np.ndarray], elements: int = FOLD_ELEMENTS
         return [node.attrs["value"]]
     if not may_fold(node):
         return None
-    definition = op_def(node.op)
     try:
-        dtypes = arg_dtypes(definition.input_arg, node.attrs)
-        declared = {attr.name: node.attrs[attr.name] for attr in definition.attr}
-        attrs = {name: _eager_attr(value) for name, value in declared.items()}
+        dtypes = arg_dtypes(input_args(node.op), node.attrs)
+        if node.op == "Reshape" and _is_plain_reshape(inputs, dtypes):
+            return [inputs[0].reshape(inputs[1].tolist())]
+        attrs = {name: _eager_attr(node.attrs[name]) for name in _attr_names(node.op)}
         limit = max(elements, FOLD_GROWTH * sum(array.size for array in inputs))
         if _result_size(node, inputs, dtypes, attrs) > limit:
             return None
-        if process.uses_onednn() and _onednn_may_replace(node.op):
+        if _onednn_may_replace(node.op) and process.uses_onednn():
             return _evaluate_as_written(node, inputs, dtypes, attrs)
         with context.eager_mode(), tf.device("/CPU:0"):
             tensors = [as_tensor(array, dtype) for array, dtype in zip(inputs, dtypes, strict=True)]
@@ -153,11 +182,24 @@ def may_fold(node: Node) -> bool:
         node.dtypes
         and not node.stateful
         and not {"variant", "resource"} & set(node.dtypes)
-        and not _NEVER_FOLDED.search(node.op)
         and op_def(node.op) is not None
-        and not op_def(node.op).is_stateful
+        and _is_pure(node.op)
         and next(node.subgraphs(), None) is None
     )
+
+
+@functools.cache
+def _is_pure(op: str) -> bool:
+    return not op_def(op).is_stateful and not _NEVER_FOLDED.search(op)
+
+
+def _is_plain_reshape(inputs: Sequence[np.ndarray], dtypes: Sequence[str]) -> bool:
+    """Whether NumPy's reshape is TensorFlow's. It copies nothing, and Keras reshapes most of its weights."""
+    array, shape = inputs
+    if not (stores(array.dtype, dtypes[0]) and stores(shape.dtype, dtypes[1])):
+        return False
+    is_vector = dtypes[1] in ("int32", "int64") and shape.ndim == 1
+    return is_vector and array.size > 0 and min(shape.tolist(), default=0) >= -1
 
 
 def lacks_kernel(node: Node) -> bool:

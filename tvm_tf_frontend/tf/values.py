@@ -78,6 +78,16 @@ def memory_size() -> int:
         return size
 
 
+@functools.cache
+def stores(storage: np.dtype, dtype: str) -> bool:
+    """Whether TensorFlow's `dtype` is held in arrays of `storage`. No array holds a variant or a resource."""
+    declared = tf.as_dtype(str(dtype))
+    if not declared.is_numpy_compatible:
+        return False
+    numpy_dtype = np.dtype(declared.as_numpy_dtype)
+    return storage == (numpy_dtype[0] if numpy_dtype.names else numpy_dtype)
+
+
 def as_array(value: Any) -> np.ndarray:
     """An eager tensor or a fetched value as an array, without a copy where there can be none.
 

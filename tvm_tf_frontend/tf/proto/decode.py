@@ -6,15 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from ...errors import Error, GraphError, UnsupportedError
 from ...graph.inline import CALLS
 from ...graph.ir import DType, Graph, Node, Ref, Shape
 from ...graph.limits import check_nesting
 from ...graph.order import validate
-from ..ops import arg_dtypes, arg_length, attr_defaults, op_def
-from ..values import decode_attr
+from ..ops import arg_dtypes, arg_length, attr_defaults, input_args, op_def, output_args
+from ..values import decode_attr, stores
 
 # The most tensors that one list argument may hold.
 MAX_LIST_LENGTH = 1 << 20
@@ -101,7 +100,7 @@ class Nodes(Mapping[str, Node]):
             if definition is not None:
                 attrs = attr_defaults(op) | attrs
                 _check_attrs(op, attrs)
-                dtypes = arg_dtypes(definition.output_arg, attrs)
+                dtypes = arg_dtypes(output_args(op), attrs)
         except Error as error:
             if str(error).startswith("Node '"):
                 raise
@@ -289,24 +288,13 @@ def _check_attrs(op: str, attrs: Mapping[str, Any]) -> None:
             raise GraphError(f"attribute '{name}' must be of type {kind}")
         if is_length and not 0 <= value <= MAX_LIST_LENGTH:
             raise GraphError(f"attribute '{name}' is {value}, outside 0 to {MAX_LIST_LENGTH}")
-    if op == "Const" and not _stores(attrs["value"].dtype, attrs["dtype"]):
+    if op == "Const" and not stores(attrs["value"].dtype, attrs["dtype"]):
         raise GraphError(f"it declares dtype {attrs['dtype']}, but holds {attrs['value'].dtype}")
 
 
-@functools.cache
-def _stores(storage: np.dtype, dtype: str) -> bool:
-    """Whether TensorFlow's `dtype` is held in arrays of `storage`. No array holds a variant or a resource."""
-    declared = tf.as_dtype(str(dtype))
-    if not declared.is_numpy_compatible:
-        return False
-    numpy_dtype = np.dtype(declared.as_numpy_dtype)
-    return storage == (numpy_dtype[0] if numpy_dtype.names else numpy_dtype)
-
-
 def _connect(node: Node, inputs: list[Ref]) -> Node:
-    definition = op_def(node.op)
-    if definition is not None:
-        wanted = sum(arg_length(arg, node.attrs) for arg in definition.input_arg)
+    if op_def(node.op) is not None:
+        wanted = sum(arg_length(arg, node.attrs) for arg in input_args(node.op))
         if len(inputs) != wanted:
             raise GraphError(f"Node '{node.name}' ({node.op}) has {len(inputs)} inputs, but takes {wanted}")
     return Node(node.name, node.op, tuple(inputs), node.attrs, node.controls, node.dtypes, node.stateful)
