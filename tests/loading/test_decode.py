@@ -195,23 +195,30 @@ def test_folding():
     assert folded(lambda a: tf.ensure_shape(a, [None, 3]), X)[0].shape == (2, 3)
 
 
-@pytest.mark.parametrize("value", [X, X.T, X[:0], np.float32(1), np.array([b"a", b"b"], object)], ids=str)
-@pytest.mark.parametrize(
-    "shape", [[], [-1], [-2], [1, -1], [-1, -1], [0, -1], [3, 2], [4], 6, [[6]]], ids=str
-)
-def test_a_folded_reshape_is_tensorflows(value, shape):
-    value, shape = np.asarray(value), np.int32(shape)
-    dtype = tf.as_dtype(value.dtype)
-    node = decode(graph_def(lambda: tf.reshape(v1.placeholder(dtype), v1.placeholder(tf.int32), "y"))).nodes[
-        "y"
-    ]
-    results = ops.evaluate(node, [value, shape])
+def assert_folds_as_tensorflow(op, arrays, **attrs):
+    def make():
+        op(**{name: v1.placeholder(tf.as_dtype(array.dtype)) for name, array in arrays.items()}, **attrs)
+
+    results = ops.evaluate(list(decode(graph_def(make)).nodes.values())[-1], list(arrays.values()))
     try:
-        expected = np.asarray(tf.raw_ops.Reshape(tensor=tf.constant(value), shape=shape).numpy(), value.dtype)
+        expected = op(**{name: tf.constant(array) for name, array in arrays.items()}, **attrs).numpy()
     except tf.errors.InvalidArgumentError:
         assert results is None
     else:
-        np.testing.assert_array_equal(results[0], expected, strict=True)
+        np.testing.assert_array_equal(results[0], np.asarray(expected, results[0].dtype), strict=True)
+
+
+@pytest.mark.parametrize("value", [X, X.T, X[:0], np.float32(1), np.array([b"a", b"b"], object)])
+def test_a_folded_reshape_is_tensorflows(value):
+    for shape in ([], [-1], [-2], [1, -1], [-1, -1], [0, -1], [3, 2], [4], 6, [[6]]):
+        arrays = {"tensor": np.asarray(value), "shape": np.int32(shape)}
+        assert_folds_as_tensorflow(tf.raw_ops.Reshape, arrays)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 2, 1), (1, 0)])
+def test_a_folded_squeeze_is_tensorflows(shape):
+    for axes in ([], [0], [1], [-1], [0, 0], [2, -1], [0, 2], [3]):
+        assert_folds_as_tensorflow(tf.raw_ops.Squeeze, {"input": np.ones(shape, np.float32)}, axis=axes)
 
 
 def test_a_folded_reshape_copies_nothing():
@@ -225,13 +232,25 @@ def test_a_folded_reshape_copies_nothing():
         (lambda a, b, c: tf.raw_ops.Range(start=a, limit=b, delta=c), [0.0, 1e12, 1.0]),
         (tf.add, [np.zeros((10**5, 1)), np.zeros((1, 10**5))]),
         (tf.math.segment_sum, [[1.0], [10**12]]),
+        (tf.reduce_sum, [np.zeros((0, 10**9)), 0]),
         (tf.math.floordiv, [1, 0]),
         (tf.io.read_file, [__file__.encode()]),
         (tf.io.matching_files, [b"*"]),
         (lambda a: tf.raw_ops.RandomUniform(shape=a, dtype=tf.float32), [[2]]),
         (lambda a: v1.py_func(np.negative, [a], tf.float64, stateful=False), [1.0]),
     ],
-    ids=["Fill", "Range", "Add", "SegmentSum", "FloorDiv", "ReadFile", "MatchingFiles", "Random", "PyFunc"],
+    ids=[
+        "Fill",
+        "Range",
+        "Add",
+        "SegmentSum",
+        "Sum",
+        "FloorDiv",
+        "ReadFile",
+        "MatchingFiles",
+        "Random",
+        "PyFunc",
+    ],
 )
 def test_what_is_not_folded(build, inputs):
     assert folded(build, *inputs) is None

@@ -37,6 +37,8 @@ _BROADCASTS = re.compile(
     r"Add|AddV2|Sub|Mul|RealDiv|FloorDiv|FloorMod|Maximum|Minimum|Pow|Equal|NotEqual|Less|LessEqual"
     r"|Greater|GreaterEqual|LogicalAnd|LogicalOr"
 )
+# These grow only where they reduce an empty axis.
+_REDUCTIONS = ("Sum", "Prod", "Mean", "Max", "Min", "All", "Any")
 
 # oneDNN has kernels for these too, but they only move elements.
 _ONLY_MOVES = ("Concat", "ConcatV2", "Transpose", "ConjugateTranspose")
@@ -159,8 +161,8 @@ def evaluate(node: Node, inputs: list[np.ndarray], elements: int = FOLD_ELEMENTS
         return None
     try:
         dtypes = arg_dtypes(input_args(node.op), node.attrs)
-        if node.op == "Reshape" and _is_plain_reshape(inputs, dtypes):
-            return [inputs[0].reshape(inputs[1].tolist())]
+        if (view := _view(node, inputs, dtypes)) is not None:
+            return [view]
         attrs = {name: _eager_attr(node.attrs[name]) for name in _attr_names(node.op)}
         limit = max(elements, FOLD_GROWTH * sum(array.size for array in inputs))
         if _result_size(node, inputs, dtypes, attrs) > limit:
@@ -193,13 +195,22 @@ def _is_pure(op: str) -> bool:
     return not op_def(op).is_stateful and not _NEVER_FOLDED.search(op)
 
 
-def _is_plain_reshape(inputs: Sequence[np.ndarray], dtypes: Sequence[str]) -> bool:
-    """Whether NumPy's reshape is TensorFlow's. It copies nothing, and Keras reshapes most of its weights."""
+def _view(node: Node, inputs: Sequence[np.ndarray], dtypes: Sequence[str]) -> np.ndarray | None:
+    """The result of a Reshape or Squeeze, with no copy. Keras passes most of its weights through them.
+
+    None for the corners in which NumPy and TensorFlow disagree.
+    """
+    if node.op not in ("Reshape", "Squeeze") or not inputs[0].size:
+        return None
+    if not all(stores(array.dtype, dtype) for array, dtype in zip(inputs, dtypes, strict=True)):
+        return None
+    if node.op == "Squeeze":
+        axes = node.attrs["squeeze_dims"]
+        is_plain = inputs[0].ndim > 0 and min(axes, default=0) >= 0 and len(set(axes)) == len(axes)
+        return inputs[0].squeeze(axes or None) if is_plain else None
     array, shape = inputs
-    if not (stores(array.dtype, dtypes[0]) and stores(shape.dtype, dtypes[1])):
-        return False
-    is_vector = dtypes[1] in ("int32", "int64") and shape.ndim == 1
-    return is_vector and array.size > 0 and min(shape.tolist(), default=0) >= -1
+    is_plain = dtypes[1] in ("int32", "int64") and shape.ndim == 1 and min(shape.tolist(), default=0) >= -1
+    return array.reshape(shape.tolist()) if is_plain else None
 
 
 def lacks_kernel(node: Node) -> bool:
@@ -260,6 +271,8 @@ def _result_size(
     """A bound on the number of elements that the node would return."""
     total = sum(array.size for array in inputs)
     if _NEVER_GROWS.fullmatch(node.op):
+        return total
+    if node.op in _REDUCTIONS and inputs[0].size and inputs[1].ndim <= 1:
         return total
     if _BROADCASTS.fullmatch(node.op):
         return math.prod(np.broadcast_shapes(*(array.shape for array in inputs)))
