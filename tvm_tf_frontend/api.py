@@ -26,7 +26,7 @@ def from_tensorflow(
     convert_config: Mapping[str, Any] | None = None,
     *,
     inputs: Sequence[str] | None = None,
-    signature: str | None = None,
+    signature: str | Sequence[str] | None = None,
     tags: Sequence[str] | str | None = None,
     keep_params_in_input: bool = False,
     fallback: bool = False,
@@ -39,7 +39,7 @@ def from_tensorflow(
     graph: a GraphDef, Graph, tf.function, tf.Module or Keras model, or the path of a saved one.
     shape: input name -> dims. A dim is an int, None (unknown), or a name (equal names are equal).
     inputs, outputs: tensor names, in order. The graph is cut at both.
-    signature, tags: which part of a SavedModel to take.
+    signature, tags: which part of a SavedModel to take. Several signatures share weights and state.
     keep_params_in_input: make the weights parameters of `main` rather than constants.
     fallback: run in TensorFlow whatever cannot be compiled. The model then needs TensorFlow.
     host_ops: op types to run in TensorFlow in any case.

@@ -38,6 +38,8 @@ _log = logging.getLogger("tvm_tf_frontend")
 
 # Each refusal costs a conversion. After this many of like nodes, the rest of them go to the host untried.
 _PATIENCE = 3
+# A variable might be TensorFlow's in one signature, and compiled in another.
+_ONE_SIGNATURE = "works on one signature at a time. Compile each by itself."
 
 
 def convert(
@@ -50,6 +52,13 @@ def convert(
 ) -> Conversion:
     """With `fallback`, what cannot be compiled runs in TensorFlow. So do the op types in `host_ops`."""
     chooser = _Chooser(supported_ops() | set(rules or ()), fallback, _op_names(host_ops))
+    if source.others and chooser.named:
+        raise UsageError(f"`host_ops` {_ONE_SIGNATURE}")
+    if source.others and fallback:
+        try:
+            return convert(source, keep_params_in_input=keep_params_in_input, rules=rules)
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{error}\n`fallback` {_ONE_SIGNATURE}") from error.__cause__
     graph = use_resources(source.graph) if fallback or chooser.named else None
     while True:
         calls = _Calls()
@@ -186,7 +195,7 @@ def _computes_strings(node: Node) -> bool:
 
 
 def _with_ways_out(error: UnsupportedError, source: Source, chooser: _Chooser) -> UnsupportedError:
-    if error.node is None:
+    if error.node is None or source.others:
         return error
     lines = [str(error)]
     if not chooser.fallback and ops.op_def(error.node.op) is not None and "fallback=True" not in lines[0]:

@@ -1,9 +1,9 @@
-"""The module around a converted graph: `main`, its state and its interface."""
+"""The module around a converted graph: its functions, their state and its interface."""
 
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
@@ -13,16 +13,19 @@ from ..dialect import FUNCTION_NAME
 from ..emit import Builder, Dim, Tensor
 from ..emit.emitter import ANY
 from ..emit.tensors import to_tvm
-from ..emit.values import Opaque, Value
+from ..emit.values import Opaque, Value, Variable
 from ..errors import UnsupportedError, UsageError
 from ..graph.ir import Node
 from ..rules import RULES, Rule
-from ..runtime.interface import ATTRIBUTE, Interface, TensorSpec
+from ..runtime.feeds import as_default
+from ..runtime.interface import ATTRIBUTE, Interface, Signature, TensorSpec
 from ..symbolic import dtypes
 from ..tf.load import Source
 from .invariants import Loop
 from .unsupported import NoRule, unsupported_error
 from .walker import Walker
+
+_KEEP_SHAPE = "the variable must keep its declared shape"
 
 
 @dataclass(frozen=True)
@@ -32,34 +35,88 @@ class Conversion:
     loops: tuple[Loop, ...]
 
 
+@dataclass(frozen=True)
+class _Function:
+    """A signature that has been walked."""
+
+    source: Source
+    b: Builder
+    inputs: Sequence[Tensor | Opaque]
+    outputs: Sequence[Any]
+    loops: tuple[Loop, ...]
+
+    def names(self, nodes: Iterable[str]) -> set[str]:
+        """Those of these variables in all signatures."""
+        return {self.source.variables.get(node, node) for node in nodes}
+
+    def variables(self, candidates: Iterable[Any]) -> dict[str, Variable]:
+        found = (x for x in candidates if isinstance(x, Variable))
+        return {self.source.variables.get(x.name, x.name): x for x in found}
+
+
 def convert(
     source: Source,
     *,
     keep_params_in_input: bool = False,
     rules: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Conversion:
-    table = {**RULES, **_user_rules(rules or {})}
+    if keep_params_in_input and source.others:
+        raise UsageError("keep_params_in_input takes one signature, not several.")
+    table, sources = {**RULES, **_user_rules(rules or {})}, (source, *source.others)
     assigned: set[str] = set()
-    # A variable is a constant until a write to it turns up. Then the graph is converted anew.
+    # A variable is a constant until a write to it turns up. Then the graphs are converted anew.
     while True:
-        b = Builder(keep_weights=keep_params_in_input, assigned=assigned)
-        named: dict[str, Dim] = {}
-        inputs = [
-            _input(b, source.graph.nodes[node], name, named)
-            for node, name in zip(source.graph.inputs, source.input_names, strict=True)
-        ]
-        walker = Walker(b, table)
-        try:
-            outputs = walker.run(source.graph, inputs)
-        except NoRule as missing:
-            raise unsupported_error(source.graph, table, missing.node) from None
-        if not b.assigned & b.assumed_fixed:
+        blocks = relax.BlockBuilder()
+        functions = [_walk(each, table, blocks, keep_params_in_input, assigned) for each in sources]
+        written = {name for f in functions for name in f.names(f.b.assigned)}
+        if not any(written & f.names(f.b.assumed_fixed) for f in functions):
             break
-        assigned = assigned | b.assigned
-    module = _finish(b, inputs, outputs, source.output_names)
-    interface = _interface(b, source, outputs)
-    params = {name: to_tvm(array) for name, (_, array) in b.weights.items()}
-    return Conversion(module.with_attr(ATTRIBUTE, interface.to_json()), params, walker.invariants.loops())
+        assigned |= written
+    state, first = _state(functions), functions[0]
+    signatures = [_finish(f, f"main_{k}" if k else "main", state) for k, f in enumerate(functions)]
+    if state:
+        initial = relax.Tuple([relax.const(to_tvm(variable.initial)) for variable in state.values()])
+        _add_public(first.b, "initial_state", [], relax.SeqExpr([], initial), {})
+    tidy = [relax.transform.CanonicalizeBindings(), relax.transform.DeadCodeElimination()]
+    module = _publish(tvm.transform.Sequential(tidy)(blocks.get()))
+    interface = Interface(
+        inputs=signatures[0].inputs,
+        outputs=signatures[0].outputs,
+        state=tuple(TensorSpec(name, x.dtype, x.kept_shape) for name, x in state.items()),
+        weights=tuple(first.b.weights),
+        signatures=tuple(signatures) if source.signature else (),
+    )
+    params = {name: to_tvm(array) for name, (_, array) in first.b.weights.items()}
+    loops = tuple(loop for f in functions for loop in f.loops)
+    return Conversion(module.with_attr(ATTRIBUTE, interface.to_json()), params, loops)
+
+
+def _walk(
+    source: Source,
+    table: Mapping[str, Rule],
+    blocks: relax.BlockBuilder,
+    keep_weights: bool,
+    assigned: set[str],
+) -> _Function:
+    nodes = {node for node, name in source.variables.items() if name in assigned}
+    b = Builder(keep_weights=keep_weights, assigned=nodes | (assigned - {*source.variables.values()}))
+    b.module = blocks
+    named: dict[str, Dim] = {}
+    inputs = [
+        _input(b, source.graph.nodes[node], name, named)
+        for node, name in zip(source.graph.inputs, source.input_names, strict=True)
+    ]
+    walker = Walker(b, table)
+    try:
+        outputs = walker.run(source.graph, inputs)
+    except NoRule as missing:
+        raise unsupported_error(source.graph, table, missing.node) from None
+    return _Function(source, b, inputs, outputs, walker.invariants.loops())
+
+
+def _state(functions: Sequence[_Function]) -> dict[str, Variable]:
+    """The variables that outlive a call: those that are read before they are written."""
+    return {name: variable for f in functions for name, variable in f.variables(f.b.persistent).items()}
 
 
 def _user_rules(rules: Mapping[str, Callable[..., Any]]) -> dict[str, Rule]:
@@ -89,25 +146,23 @@ def _input(b: Builder, node: Node, name: str, named: dict[str, Dim]) -> Tensor |
     return b.argument(name, [named.get(size, size) for size in shape], dtype)
 
 
-def _finish(
-    b: Builder, inputs: Sequence[Tensor | Opaque], outputs: Sequence[Value], names: Sequence[str]
-) -> tvm.IRModule:
-    results = [_result(b, value, name) for value, name in zip(outputs, names, strict=True)]
-    for variable, before in b.persistent.items():
+def _finish(f: _Function, name: str, state: Mapping[str, Variable]) -> Signature:
+    """Every function takes and returns all of the state."""
+    b, source, own = f.b, f.source, f.variables(f.b.resources.values())
+    results = [_result(b, *pair) for pair in zip(f.outputs, source.output_names, strict=True)]
+    fed = [value.var for value in f.inputs]
+    for key, like in state.items():
+        variable = own.get(key) or replace(like)
         with b.converting(variable.name, "Variable"):
-            fixed = [size if isinstance(size, int) else None for size in before.shape]
-            results.append(
-                b.expr(b.with_shape(b.read(variable), fixed, "the variable must keep its declared shape"))
-            )
-    fed = [value.var for value in (*inputs, *b.persistent.values())]
+            before = b.persistent.get(variable) or b.argument(variable.name, like.kept_shape, like.dtype)
+            after = b.with_shape(b.scope.state.get(variable, before), like.kept_shape, _KEEP_SHAPE)
+            fed.append(before.var)
+            results.append(b.expr(after))
     weights = [tensor.var for tensor, _ in b.weights.values()]
     body = b.sequence(b.root, results[0] if len(results) == 1 else relax.Tuple(results))
-    _add_public(b, "main", [*fed, *weights], body, {"num_input": len(fed)} if weights else {})
-    if b.persistent:
-        initial = relax.Tuple([relax.const(to_tvm(variable.initial)) for variable in b.persistent])
-        _add_public(b, "initial_state", [], relax.SeqExpr([], initial), {})
-    tidy = [relax.transform.CanonicalizeBindings(), relax.transform.DeadCodeElimination()]
-    return _publish(tvm.transform.Sequential(tidy)(b.module.get()))
+    _add_public(b, name, [*fed, *weights], body, {"num_input": len(fed)} if weights else {})
+    outputs = tuple(map(_spec, source.output_names, f.outputs))
+    return Signature(source.signature or name, name, _input_specs(source), outputs)
 
 
 def _publish(module: tvm.IRModule) -> tvm.IRModule:
@@ -151,18 +206,12 @@ def _add_public(
     b.add_function(function.with_attr({"global_symbol": name, **attributes}), name)
 
 
-def _interface(b: Builder, source: Source, outputs: Sequence[Any]) -> Interface:
-    placeholders = [source.graph.nodes[name] for name in source.graph.inputs]
-    return Interface(
-        inputs=tuple(
-            TensorSpec(name, str(node.attrs["dtype"]), node.attrs["shape"].dims, tuple(aliases))
-            for name, node, aliases in zip(
-                source.input_names, placeholders, source.input_aliases, strict=True
-            )
-        ),
-        outputs=tuple(map(_spec, source.output_names, outputs)),
-        state=tuple(_spec(variable.name, tensor) for variable, tensor in b.persistent.items()),
-        weights=tuple(b.weights),
+def _input_specs(source: Source) -> tuple[TensorSpec, ...]:
+    placeholders = [source.graph.nodes[name].attrs for name in source.graph.inputs]
+    defaults = {name: as_default(array) for name, array in source.defaults.items()}
+    return tuple(
+        TensorSpec(name, str(attrs["dtype"]), attrs["shape"].dims, tuple(aliases), defaults.get(name))
+        for name, attrs, aliases in zip(source.input_names, placeholders, source.input_aliases, strict=True)
     )
 
 

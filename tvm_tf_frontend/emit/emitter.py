@@ -33,6 +33,7 @@ class MayRaise(Exception):
 
 class Emitter:
     def __init__(self) -> None:
+        # Builders may share one, as those of a model's signatures do.
         self.module = relax.BlockBuilder()
         self.root = self.scope = Scope()
         # The node being converted: it names bindings, and errors at run time.

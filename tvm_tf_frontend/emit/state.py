@@ -84,6 +84,5 @@ class State(Control):
         if variable.name not in self._assumed_assigned:
             self.assumed_fixed.add(variable.name)
             return self.weight(variable.name, initial)
-        shape = [None] * initial.ndim if variable.shape is None else variable.shape
-        self.persistent[variable] = self.argument(variable.name, shape, variable.dtype)
+        self.persistent[variable] = self.argument(variable.name, variable.kept_shape, variable.dtype)
         return self.persistent[variable]

@@ -89,6 +89,12 @@ class Variable(Resource):
     # A TF1 variable is read by any op that takes it as an ordinary operand.
     is_ref: bool = False
 
+    @property
+    def kept_shape(self) -> tuple[int | None, ...]:
+        """What is fixed of its shape from call to call."""
+        assert self.initial is not None
+        return (None,) * self.initial.ndim if self.shape is None else tuple(self.shape)
+
 
 @dataclass(eq=False)
 class Table(Resource):

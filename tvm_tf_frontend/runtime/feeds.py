@@ -25,6 +25,23 @@ def describe(spec: TensorSpec) -> str:
     return printable(f"{spec.dtype}[{', '.join('?' if dim is None else str(dim) for dim in spec.shape)}]")
 
 
+def as_default(array: np.ndarray) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    return array.shape, tuple(
+        part.hex() for part in (array.flat if array.dtype == object else [array.tobytes()])
+    )
+
+
+def default_of(spec: TensorSpec) -> np.ndarray:
+    assert spec.default
+    shape, parts = spec.default[0], [*map(bytes.fromhex, spec.default[1])]
+    flat = (
+        np.array(parts, object)
+        if spec.dtype == "string"
+        else np.frombuffer(parts[0], numpy_dtype(spec.dtype))
+    )
+    return flat.reshape(shape)
+
+
 def _on_cpu_only(value: Any, dtype: str) -> Value:
     raise ValueError("is on another device than the model, which runs on the CPU")
 
@@ -50,6 +67,9 @@ class Inputs:
             if position in values:
                 raise UsageError(f"The input {self.specs[position].name!r} was passed twice.")
             values[position] = value
+        values |= {
+            i: default_of(spec) for i, spec in enumerate(self.specs) if spec.default and i not in values
+        }
         if missing := [repr(spec.name) for i, spec in enumerate(self.specs) if i not in values]:
             raise UsageError(f"No value was passed for {', '.join(missing)}. {self._listing()}")
         return [values[i] for i in range(len(self.specs))]

@@ -6,7 +6,7 @@ A complex tensor is a real one with a last axis of 2. A string tensor is an opaq
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 ATTRIBUTE = "tvm_tf_frontend.interface"
@@ -22,6 +22,8 @@ class TensorSpec:
     shape: tuple[int | str | None, ...]
     # Other names that feed it, such as the tensor behind a signature's key.
     aliases: tuple[str, ...] = ()
+    # What an input is if it is left out: a shape, and the bytes in hex, those of each string apart.
+    default: tuple[tuple[int, ...], tuple[str, ...]] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,12 @@ class Interface:
 
 def _specs(items: list[dict[str, Any]]) -> tuple[TensorSpec, ...]:
     return tuple(
-        TensorSpec(item["name"], item["dtype"], tuple(item["shape"]), tuple(item["aliases"]))
+        TensorSpec(
+            item["name"], item["dtype"], *(_frozen(item.get(key)) for key in ("shape", "aliases", "default"))
+        )
         for item in items
     )
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,5 +1,6 @@
 """Where tensors lie: constants in the weights, most of fixed size in the arena, and the rest in blocks."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..ir.graph import Constant, Input, Node
 Steps = Mapping[Region, Sequence[Step]]
 # A larger tensor is allocated only once it is reached, since it may be in a branch that is never taken.
 LARGEST_IN_ARENA = 1 << 28
+_SAMPLES = 1021
 
 
 def memory_of(node: Node) -> Hashable:
@@ -78,7 +80,9 @@ class Weights:
     def __init__(self) -> None:
         self._large: list[np.ndarray] = []
         self._small = bytearray()
-        self._places: dict[Hashable, tuple[int, int]] = {}
+        self._places: dict[Constant, tuple[int, int]] = {}
+        # The large weights, by their size and a sample of their bytes.
+        self._alike: dict[tuple[int, bytes], list[int]] = defaultdict(list)
 
     def place(self, constant: Constant) -> tuple[int, int]:
         """Its weight, and its offset in that."""
@@ -99,8 +103,10 @@ class Weights:
             start = len(self._small)
             self._small += array.tobytes().ljust(_rounded(array.nbytes), b"\0")
             return 0, start
-        # Views of one constant under several shapes share its memory.
-        array = arrays.aligned(array)
-        if (key := (array.ctypes.data, array.nbytes)) not in self._places:
-            self._places[key] = self.add(array), 0
-        return self._places[key]
+        # Equal weights are stored once, be they views of one constant or constants of several signatures.
+        data = arrays.as_bytes(arrays.aligned(array))
+        alike = self._alike[data.size, data[:: data.size // _SAMPLES].tobytes()]
+        same = next((weight for weight in alike if np.array_equal(self._large[weight - 1], data)), None)
+        if same is None:
+            alike.append(same := self.add(data))
+        return same, 0

@@ -1,8 +1,11 @@
 """Reads models that are objects in this process: graphs, functions, modules and Keras models."""
 
+import inspect
 import itertools
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -31,7 +34,7 @@ def read_object(source: Any, shape: Mapping[str, Any], signature: str | None = N
     if isinstance(source, tf.types.experimental.ConcreteFunction):
         return read_function(source)
     if hasattr(source, "get_concrete_function"):
-        return read_function(_concrete(source, shape))
+        return _with_defaults(read_function(_concrete(source, shape)), source)
     if is_keras_layer(source):
         from .keras_model import read_keras_model
 
@@ -39,7 +42,7 @@ def read_object(source: Any, shape: Mapping[str, Any], signature: str | None = N
     if isinstance(source, tf.Module | tf.__internal__.tracking.AutoTrackable):
         name, function = _entry_point(source, signature)
         concrete = _concrete(function, shape) if hasattr(function, "get_concrete_function") else function
-        return read_function(concrete, "tf.Module", name)
+        return _with_defaults(read_function(concrete, "tf.Module", name), function)
     raise UsageError(
         f"A {type(source).__name__} is not a model. Pass a path, a GraphDef, a Graph, a tf.function, "
         "a tf.Module or a Keras model."
@@ -80,9 +83,30 @@ def read_function(
             for inner, outer in zip(captures, captured, strict=True)
         ]
     replacements = {node.name: node for node in nodes}
-    return Program(
-        graph_def, format, {name: signature}, replacements=replacements, init_ops=(), function=function
+    identities = {
+        inner.op.name: (
+            id(outer),
+            getattr(variables.get(id(outer)), "name", inner.op.name).removesuffix(":0"),
+        )
+        for inner, outer in zip(captures, captured, strict=True)
+    }
+    program = Program(graph_def, format, {name: signature}, replacements=replacements, init_ops=())
+    return replace(program, function=function, captured_variables=identities)
+
+
+def _with_defaults(program: Program, function: Any) -> Program:
+    """A concrete function has forgotten the defaults of the Python function that it was traced from."""
+    ((name, signature),) = program.signatures.items()
+    parameters, defaults = (
+        inspect.signature(getattr(function, "python_function", lambda: None)).parameters,
+        {},
     )
+    for key, tensor in zip(signature.inputs, program.function.inputs, strict=False):
+        if key in parameters and (default := parameters[key].default) is not parameters[key].empty:
+            # TensorFlow cannot use a default of another type either, such as None.
+            with suppress(TypeError, ValueError), context.eager_mode():
+                defaults[key] = as_array(tf.convert_to_tensor(default, tensor.dtype))
+    return replace(program, signatures={name: replace(signature, defaults=defaults)})
 
 
 def tensor_spec(name: str, dims: Any, dtype: Any) -> Any:

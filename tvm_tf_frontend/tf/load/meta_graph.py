@@ -11,7 +11,7 @@ from tensorflow.core.protobuf import meta_graph_pb2
 from ...errors import LoadError
 from ...graph.edit import constant
 from ..proto.decode import parse_ref
-from ..values import decode_shape
+from ..values import decode_shape, decode_tensor
 from .checkpoint import Checkpoint
 from .folder import Folder
 from .object_graph import add_function_signatures
@@ -55,6 +55,7 @@ def _signature(proto: Any) -> Signature:
         inputs={key: info.name for key, info in inputs.items()},
         outputs={key: info.name for key, info in outputs.items()},
         shapes={key: decode_shape(i.tensor_shape) for key, i in inputs.items() if i.HasField("tensor_shape")},
+        defaults={key: decode_tensor(value) for key, value in proto.defaults.items()},
     )
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...errors import UsageError
 from ...graph.ir import Node, Shape
 from .folder import Folder
@@ -24,6 +26,8 @@ class Signature:
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     # Nodes that run on every call.
     effects: tuple[str, ...] = ()
+    # The values of inputs that a caller leaves out, by key.
+    defaults: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,3 +50,5 @@ class Program:
     assets: tuple[Path, ...] = ()
     # The concrete function that the GraphDef was taken from.
     function: Any = None
+    # For each variable that the function captures, by its node: its identity in this process, and its name.
+    captured_variables: Mapping[str, tuple[int, str]] = field(default_factory=dict)

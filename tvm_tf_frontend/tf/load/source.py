@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ...errors import UnsupportedError, UsageError
 from ...graph.edit import by_name, no_op, redirect
@@ -19,6 +21,7 @@ from .initial import VARIABLES, InitialValues, resource_key
 from .live import read_object
 from .program import Ambiguous, Program, Signature
 from .sinks import default_outputs
+from .variables import VariableNames
 
 DEFAULT_SIGNATURE = "serving_default"
 
@@ -35,6 +38,13 @@ class Source:
     assets: tuple[Path, ...] = ()
     # The inputs and outputs as tensors of the GraphDef that was read. None if some lie in functions.
     boundary: Boundary | None = None
+    # The signature's name if it is one, and the values of the inputs that may be left out.
+    signature: str | None = None
+    defaults: Mapping[str, np.ndarray] = field(default_factory=dict)
+    # The name of each variable, by that of its node.
+    variables: Mapping[str, str] = field(default_factory=dict)
+    # The further signatures that were asked for.
+    others: tuple["Source", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,7 +85,7 @@ def load(
     inputs: str | Sequence[str] | None = None,
     outputs: str | Sequence[str] | None = None,
     shape: Mapping[str, Any] | None = None,
-    signature: str | None = None,
+    signature: str | Sequence[str] | None = None,
     tags: str | Iterable[str] | None = None,
     allow_lambda: bool = False,
     allow_unknown_rank: bool = False,
@@ -92,17 +102,72 @@ def load(
     if not isinstance(shape, Mapping | None):
         raise UsageError(f"`shape` must map input names to dims, as in {{'x': [1, None, 3]}}, not {shape!r}.")
     shape = {_name("shape", key): dims for key, dims in (shape or {}).items()}
-    program = read(source, tags=tags, shape=shape, signature=signature, allow_lambda=allow_lambda)
-    request = _Request(_choose_signature(program, signature, outputs), inputs, outputs, shape)
+    names = _signature_names(signature)
+    programs: list[Program] = []
+    if len(names) > 1 and (inputs, outputs) != (None, None):
+        raise UsageError("`inputs` and `outputs` cut one signature, so they cannot be used with several.")
+    for name in names:
+        # A file holds all its signatures. An object's are traced one by one.
+        is_read = programs and programs[0].function is None
+        programs.append(
+            read(
+                programs[0] if is_read else source,
+                tags=tags,
+                shape=shape,
+                signature=name,
+                allow_lambda=allow_lambda,
+            )
+        )
+    chosen = [
+        _choose_signature(program, name, outputs) for program, name in zip(programs, names, strict=True)
+    ]
+    variables = VariableNames()
+    first, *others = (
+        _load(program, _Request(each, inputs, outputs, own_shape), variables)
+        for program, each, own_shape in zip(programs, chosen, _shapes_of(chosen, shape), strict=True)
+    )
+    if not allow_unknown_rank:
+        require_ranks(replace(first, others=tuple(others)))
+    return replace(first, others=tuple(others))
+
+
+def _load(program: Program, request: _Request, variables: VariableNames) -> Source:
     try:
         loaded = _cut_program(program, request)
     except UnknownName:
         if not program.graph_def.library.function:
             raise
         loaded = _cut_inlined(program, request)
-    if not allow_unknown_rank:
-        require_ranks(loaded)
-    return loaded
+    name = next((key for key, each in program.signatures.items() if each is request.signature), None)
+    declared = request.signature.defaults if request.signature else {}
+    spellings = zip(loaded.input_names, loaded.input_aliases, strict=True)
+    defaults = {
+        own: declared[key] for own, aliases in spellings for key in (*aliases, own) if key in declared
+    }
+    defaults = {**loaded.defaults, **defaults}
+    return replace(loaded, signature=name, defaults=defaults, variables=variables.of(loaded.graph, program))
+
+
+def _signature_names(signature: Any) -> Sequence[str | None]:
+    if isinstance(signature, str | None):
+        return [signature]
+    is_list = isinstance(signature, Sequence) and all(isinstance(name, str) for name in signature)
+    if not is_list or not signature or len(set(signature)) < len(signature):
+        raise UsageError(f"`signature` takes a name, or a list of distinct names, not {signature!r}.")
+    return signature
+
+
+def _shapes_of(signatures: Sequence[Any], shape: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Of several signatures, each gets the shapes of the inputs that it has."""
+    if len(signatures) == 1:
+        return [shape]
+    known = [
+        {*each.inputs, *(name.removesuffix(":0") for name in each.inputs.values())} for each in signatures
+    ]
+    parts = [{key: dims for key, dims in shape.items() if key.removesuffix(":0") in own} for own in known]
+    if unknown := [key for key in shape if not any(key in part for part in parts)]:
+        raise UsageError(f"`shape` names '{unknown[0]}', which is an input of none of the signatures.")
+    return [*parts]
 
 
 def _names(option: str, names: Any) -> list[str] | None:
@@ -140,7 +205,16 @@ def _cut_program(program: Program, request: _Request) -> Source:
     nodes = Nodes(program.graph_def, InitialValues(program).attach)
     boundary = request.boundary(nodes, lambda: default_outputs(nodes))
     graph = _merge_variables(prepare(cut(nodes, boundary, program.graph_def)))
-    return _source(graph, boundary, program)
+    defaults = {item.name: _placeholder_default(nodes, item.tensor) for item in boundary.inputs}
+    return replace(
+        _source(graph, boundary, program), defaults={k: v for k, v in defaults.items() if v is not None}
+    )
+
+
+def _placeholder_default(nodes: Mapping[str, Node], tensor: Ref) -> np.ndarray | None:
+    node = nodes[tensor.node]
+    source = nodes.get(node.inputs[0].node) if node.op == "PlaceholderWithDefault" else None
+    return source.attrs["value"] if source and source.op == "Const" else None
 
 
 def _cut_inlined(program: Program, request: _Request) -> Source:
@@ -189,6 +263,8 @@ def _merge_variables(graph: Graph) -> Graph:
 
 
 def require_ranks(source: Source) -> None:
+    for other in source.others:
+        require_ranks(other)
     graph = source.graph
     pairs = zip(source.input_names, graph.inputs, strict=True)
     if unknown := [name for name, node in pairs if graph.nodes[node].attrs["shape"].dims is None]:
