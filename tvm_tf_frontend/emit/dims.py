@@ -41,7 +41,10 @@ class Symbol:
 
 def symbols(values: Iterable[Any]) -> list[Symbol]:
     """Those that the values mention, the oldest first."""
-    return sorted((atom.data for atom in ix.symbols_in(*values)), key=lambda symbol: symbol.serial)
+    unknown = [value for value in values if isinstance(value, Sym)]
+    if not unknown:
+        return []
+    return sorted((atom.data for atom in ix.symbols_in(*unknown)), key=lambda symbol: symbol.serial)
 
 
 def is_static(values: Iterable[Any]) -> bool:
@@ -75,6 +78,8 @@ def is_short(dim: Dim) -> bool:
 
 def is_simple(dim: Dim) -> bool:
     """Whether a dim may stand in a Relax shape as it is: short, and plainly not negative."""
+    if not isinstance(dim, Sym):
+        return dim >= 0
     return is_short(dim) and all(
         coefficient > 0 and all(atom.op == "size" or _is_simple_quotient(atom) for atom in atoms)
         for atoms, coefficient in ix.terms(dim).items()

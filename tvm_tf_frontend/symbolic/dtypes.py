@@ -1,5 +1,7 @@
 """Dtypes, by TensorFlow's names, and how each is stored and computed with."""
 
+from functools import cache
+
 import ml_dtypes
 import numpy as np
 
@@ -16,10 +18,12 @@ def is_float(dtype: str) -> bool:
     return dtype in FLOATS
 
 
+@cache
 def to_numpy(dtype: str) -> np.dtype:
     return np.dtype({"bfloat16": ml_dtypes.bfloat16, "string": object}.get(dtype, dtype))
 
 
+@cache
 def from_numpy(dtype: np.dtype) -> str:
     return "string" if dtype.kind in "OSU" else dtype.name
 

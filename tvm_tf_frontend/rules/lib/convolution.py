@@ -66,7 +66,11 @@ def convolve(b: Builder, x: Tensor, filters: Tensor, window: Window, groups: Dim
         kernel_layout=f"{letters}IO",
         out_dtype=accumulator(image.dtype),
     )
-    return b.cast(b.op(call, shape, dtypes.working(image.dtype)), x.dtype)
+    dtype = dtypes.working(image.dtype)
+    if dims.is_static([*padded.shape, *filters.shape, *shape]):
+        # Relax is slow to infer a convolution's type, and does so anyway when the module is tidied.
+        call = relax.Call(call.op, call.args, call.attrs, ret_ty=b.tensor_type(shape, dtype))
+    return b.cast(b.op(call, shape, dtype), x.dtype)
 
 
 def _convolve_directly(b: Builder, x: Tensor, filters: Tensor, window: Window, groups: Dim) -> Tensor:
