@@ -3,6 +3,8 @@
 speed      each workload beside the peers
 shapes     builds with unknown dims beside those with fixed ones
 footprint  time and memory to compile, and memory to run beside ONNX Runtime's
+baseline   compile and run times beside those of the commit given as --against
+deploy     size, start, memory and latency on busy cores, beside ONNX Runtime and LiteRT
 loops      the cost of an iteration beside XLA's, and the memory that loops hold
 scale      large graphs and many calls
 weights    a SavedModel with 2.5 GB of weights
@@ -16,7 +18,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from . import footprint, loops, scale, speed
+from . import baseline, deploy, footprint, loops, scale, speed
 from .engines import DEFAULT_ENGINES, ENGINES
 from .measure import Settings
 from .workloads import FROM_CASES, WORKLOADS
@@ -25,6 +27,8 @@ SECTIONS = {
     "speed": speed.beside_peers,
     "shapes": speed.unknown_dims,
     "footprint": footprint.report,
+    "baseline": baseline.report,
+    "deploy": deploy.report,
     "loops": loops.report,
     "scale": scale.report,
     "weights": scale.large_weights,
@@ -45,6 +49,7 @@ def parse_arguments() -> argparse.Namespace:
         help="onnx-tvm takes minutes a model",
     )
     add("--threads", nargs="+", type=int, default=[1, 2])
+    add("--against", default="HEAD", metavar="COMMIT")
     add("--rounds", type=int, default=9)
     add(
         "--cases", type=Path, help=f"a folder with these somewhere below it: {', '.join(FROM_CASES.values())}"
@@ -60,7 +65,7 @@ def describe_machine() -> str:
     cpuinfo = Path("/proc/cpuinfo").read_text()
     name = re.search(r"model name\s*: (.*)", cpuinfo)
     vectors = next((flag for flag in ("avx512f", "avx2", "asimd") if flag in cpuinfo), "no wide vectors")
-    wanted = ("apache-tvm", "tensorflow", "onnxruntime", "openvino")
+    wanted = ("apache-tvm", "tensorflow", "onnxruntime", "openvino", "ai-edge-litert")
     versions = sorted(f"{d.name} {d.version}" for d in metadata.distributions() if d.name in wanted)
     cores = len(os.sched_getaffinity(0))
     return f"{name[1] if name else platform.machine()}, {cores} cores, {vectors}; {', '.join(versions)}"
@@ -84,6 +89,7 @@ def main() -> None:
             cases=arguments.cases,
             cache=arguments.cache,
             scratch=Path(scratch),
+            against=arguments.against,
         )
         for section in arguments.sections:
             SECTIONS[section](settings)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 import tvm_tf_frontend as ttf
+from tvm_tf_frontend.runtime.library import Library
 
 from . import workloads
 from .measure import Settings
@@ -37,6 +38,12 @@ class Files:
             compile_workload(self.workload).save(self._library)
         return self._library
 
+    def weights(self) -> Sequence[np.ndarray]:
+        return Library.read(self.library()).weights
+
+    def tflite(self) -> Path:
+        return self._convert(".tflite", _to_tflite)
+
     def onnx(self) -> Path:
         return self._convert(".onnx", _to_onnx)
 
@@ -47,7 +54,8 @@ class Files:
         path = self._cached.with_suffix(suffix)
         if not path.exists():
             partial = path.with_suffix(".partial")
-            partial.write_bytes(convert(self.workload).SerializeToString())
+            converted = convert(self.workload)
+            partial.write_bytes(converted if isinstance(converted, bytes) else converted.SerializeToString())
             partial.replace(path)
         return path
 
@@ -80,6 +88,14 @@ def _to_frozen(workload: Workload) -> Any:
         return _cut_graph(workload)
     concrete = workload.model.get_concrete_function()
     return convert_variables_to_constants_v2(concrete, lower_control_flow=False).graph.as_graph_def()
+
+
+def _to_tflite(workload: Workload) -> bytes:
+    import tensorflow as tf
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    frozen = convert_variables_to_constants_v2(workload.model.get_concrete_function())
+    return tf.lite.TFLiteConverter.from_concrete_functions([frozen]).convert()
 
 
 def _to_onnx(workload: Workload) -> Any:
@@ -135,6 +151,24 @@ def ours(files: Files, threads: int) -> Call:
 
 def onnxruntime(files: Files, threads: int) -> Call:
     return run_onnx(files.onnx(), [*files.workload.feeds.values()], threads)
+
+
+def litert(files: Files, threads: int) -> Call:
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(str(files.tflite()), num_threads=threads)
+    interpreter.allocate_tensors()
+    inputs = [detail["index"] for detail in interpreter.get_input_details()]
+    outputs = [detail["index"] for detail in interpreter.get_output_details()]
+    feeds = [*zip(inputs, files.workload.feeds.values(), strict=True)]
+
+    def call() -> list[np.ndarray]:
+        for index, value in feeds:
+            interpreter.set_tensor(index, value)
+        interpreter.invoke()
+        return [interpreter.get_tensor(index) for index in outputs]
+
+    return call
 
 
 def tensorflow(files: Files, threads: int) -> Call:
@@ -232,6 +266,7 @@ ENGINES: dict[str, Callable[[Files, int], Call]] = {
     "xla": xla,
     "onnxruntime": onnxruntime,
     "openvino": openvino,
+    "litert": litert,
     "onnx-tvm": onnx_tvm,
 }
-DEFAULT_ENGINES = [name for name in ENGINES if name != "onnx-tvm"]
+DEFAULT_ENGINES = [name for name in ENGINES if name not in ("litert", "onnx-tvm")]

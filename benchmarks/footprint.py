@@ -5,6 +5,7 @@ import inspect
 import os
 import tempfile
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -31,10 +32,11 @@ def _row(name: str, settings: Settings) -> list[str]:
         theirs = onnx and figure(in_new_process(_peak_memory, engines.run_onnx, onnx, inputs, threads))
     except Exception:
         theirs = None
-    return [name, *map(figure, (cold, warm, *costs, library.stat().st_size / 1e6, ours)), theirs or "fails"]
+    missing = "fails" if find_spec("onnxruntime") and find_spec("tf2onnx") else "not installed"
+    return [name, *map(figure, (cold, warm, *costs, library.stat().st_size / 1e6, ours)), theirs or missing]
 
 
-def _prepare(cache: str) -> None:
+def prepare(cache: str) -> None:
     """The package imports its compiler on first use, which is no part of a compile time."""
     os.environ["TVM_TF_CACHE"] = cache
     for module in ("api", "convert", "tf.load"):
@@ -44,7 +46,7 @@ def _prepare(cache: str) -> None:
 def _compile(
     name: str, settings: Settings, cache: str, library: Path, inputs: Path
 ) -> tuple[list[float], Path | None]:
-    _prepare(cache)
+    prepare(cache)
     workload = workloads.make(name, settings.cases)
     model, compile_seconds = timed(engines.compile_workload, workload)
     costs = [compile_seconds, timed(model.save, library)[1], megabytes()]
@@ -56,11 +58,11 @@ def _compile(
 
 
 def _recompile(name: str, settings: Settings, cache: str) -> float:
-    _prepare(cache)
-    return timed(engines.compile_workload, _retrained(workloads.make(name, settings.cases)))[1]
+    prepare(cache)
+    return timed(engines.compile_workload, retrained(workloads.make(name, settings.cases)))[1]
 
 
-def _retrained(workload: workloads.Workload) -> workloads.Workload:
+def retrained(workload: workloads.Workload) -> workloads.Workload:
     """With each float tensor of several elements scaled a little. A function is left untraced."""
     import tensorflow as tf
 

@@ -23,6 +23,7 @@ class Settings:
     cases: Path | None
     cache: Path
     scratch: Path
+    against: str = "HEAD"
 
 
 def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
