@@ -38,7 +38,7 @@ class CpuBackend:
         self.builder = units.Builder(target, [self.machine, function.WORTH_THREADS, general.WORTH_THREADS])
         self._may_split, self._is_split = may_split, False
         self._units: list[Unit] = []
-        self._opaque: dict[str, tirx.PrimFunc] = {}
+        self._opaque: set[str] = set()
 
     def passes(self) -> Sequence[Pass]:
         return lower.passes(self.machine, self.options)
@@ -61,14 +61,15 @@ class CpuBackend:
 
     def opaque(self, kernel: OpaqueKernel) -> str:
         name = f"opaque_{kernel.name}"
-        self._opaque[name] = kernel.function.with_attr("global_symbol", name)
+        if name not in self._opaque:
+            self._opaque.add(name)
+            if len(self.functions) + len(self._opaque) > _KERNELS_WORTH_SPLITTING:
+                self._split()
+            self._add_general({tvm.ir.GlobalVar(name): kernel.function.with_attr("global_symbol", name)})
         return name
 
     def objects(self, host: Functions) -> Sequence[bytes]:
-        if len(self.functions) + len(self._opaque) > _KERNELS_WORTH_SPLITTING:
-            self._split()
         self._add_unit("host", self._lower_host, host)
-        self._add_general({tvm.ir.GlobalVar(name): kernel for name, kernel in self._opaque.items()})
         return self.builder.objects(self._units) if self._is_split else [units.object_file(self._module())]
 
     def packed_module(self, others: Functions) -> tvm.runtime.Module | None:

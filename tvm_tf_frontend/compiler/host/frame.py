@@ -18,6 +18,7 @@ from ..cpu.code import ON_STACK, Register
 from ..cpu.tir import Value
 
 OWNER, DATA, SLOT_WORDS = range(3)
+_REFERENCES = 0  # in an Object
 _INT64_ARRAY_ELEMENT = tirx.IntImm("int32", 17)  # TVM's kInt64ArrayElem
 _OK = tirx.IntImm("int32", 0)
 _POINTER = tvm.ir.PointerType(tvm.ir.PrimType("int8"), "global")
@@ -103,6 +104,33 @@ class HostFunction(Writer):
         with self.when(tirx.Not(condition)):
             self._run("ttf_raise", self.call, tvm.ir.StringImm(message))
             self._fail()
+
+    def step(self, kernel: int, work: Value, *, inline: bool) -> None:
+        """Announce work. Inline, it is a subtraction for as long as the call's fuel lasts."""
+        fuel = Words(self.call)
+        if not inline:
+            return self.check("ttf_step", self.call, kernel, work)
+        with self.when(tirx.LT(work, fuel())):
+            self.set(fuel, fuel() - work)
+        with self.otherwise():
+            self.check("ttf_step", self.call, kernel, work)
+
+    def new_block(self, slot: Words, size: Value, spare: Words | None = None) -> None:
+        """`spare` is empty, or has a block of this size."""
+        if spare is None:
+            return self.check("ttf_allocate", self.call, slot, size)
+        with self.when(tirx.NE(spare(OWNER), int64(0))):
+            self.move(spare, slot)
+        with self.otherwise():
+            self.new_block(slot, size)
+
+    def retire(self, slot: Words, spare: Words) -> None:
+        """Release a slot, but keep its block as the spare if nothing else refers to it."""
+        with self.when(tirx.And(tirx.NE(slot(OWNER), int64(0)), tirx.EQ(spare(OWNER), int64(0)))):  # noqa: SIM117
+            with self.when(tirx.EQ(Words(slot(OWNER))(_REFERENCES), int64(1))):
+                self.move(slot, spare)
+        with self.when(tirx.NE(slot(OWNER), int64(0))):
+            self.release(slot)
 
     def release(self, slot: Words) -> None:
         self._run("ttf_release", self.call, slot)

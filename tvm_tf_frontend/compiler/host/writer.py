@@ -18,7 +18,7 @@ from ..cpu.code import Register
 from ..cpu.tir import Value
 from ..ir import control, dims, graph
 from ..ir.control import Region
-from ..ir.graph import Constant, Effect, Node
+from ..ir.graph import Constant, Effect, Input, Node
 from . import memory, packed
 from .frame import DATA, SLOT_WORDS, HostFunction, Words, offset, pointer
 from .memory import memory_of, touched
@@ -62,6 +62,9 @@ class _Writer:
         # A slot, an offset in the arena, or a constant.
         self.places: dict[Hashable, Words | int | Constant] = {}
         self.symbols: dict[tirx.Var, Register] = {}
+        # For a loop's tensor of fixed size and for its next value: a slot through which they swap blocks.
+        self.spares: dict[Hashable, Words] = {}
+        self.loop_depth = 0
 
     # Regions
 
@@ -85,7 +88,12 @@ class _Writer:
             if value in own:
                 del own[value]
                 place: Any = self.places[value]
-                self.arena.free(place) if isinstance(place, int) else self.code.release(place)
+                if isinstance(place, int):
+                    self.arena.free(place)
+                elif value in self.spares:
+                    self.code.retire(place, self.spares[value])
+                else:
+                    self.code.release(place)
 
     def _yield(self, last: control.Yield, results: _Results, own: dict[Hashable, None]) -> None:
         """A region that is sure to fail yields nothing."""
@@ -122,13 +130,29 @@ class _Writer:
             place.set(self._number(value))
         going.set(int64(1))
         iteration.set(int64(0))
+        spares = self._make_spares(carried, node.inputs, self.steps[body][-1].inputs)
+        self.loop_depth += 1
         with code.repeat_while(tirx.NE(going.get(), int64(0))):
-            code.check("ttf_step", code.call, _NO_KERNEL, _ITERATION_WORK)
+            code.step(_NO_KERNEL, int64(_ITERATION_WORK), inline=True)
             for parameter, slot in zip(carried, results.slots, strict=True):
                 code.move(slot, self._new_slot(parameter))
             self._define(body.symbols, [place.get() for place in results.numbers])
             self.region(body, _Results(results.slots, [going, *results.numbers]), carried)
             iteration.set(iteration.get() + 1)
+        self.loop_depth -= 1
+        for spare in spares:
+            code.release(spare)
+
+    def _make_spares(
+        self, carried: Sequence[Node], first: Sequence[Node], later: Sequence[Node]
+    ) -> list[Words]:
+        spares = []
+        for parameter, before, after in zip(carried, first, later, strict=False):
+            is_computed = not isinstance(graph.storage(after), Input | Constant)
+            if is_computed and isinstance(after.size, int) and before.size == after.size:
+                spares.append(self.code.slot())
+                self.spares[memory_of(parameter)] = self.spares[memory_of(after)] = spares[-1]
+        return spares
 
     # Kernels
 
@@ -161,7 +185,8 @@ class _Writer:
 
     def _announce(self, kernel: str, work: Index) -> None:
         """The runtime looks at the clock after so much work, and cuts long kernels into chunks."""
-        self.code.check("ttf_step", self.code.call, self.shared.numbers[kernel], self._number(work))
+        is_hot = self.loop_depth > 0 and isinstance(work, int)
+        self.code.step(self.shared.numbers[kernel], self._number(work), inline=is_hot)
 
     def _call_packed(self, name: str, arguments: Sequence[Node | Index]) -> Value:
         def argument(x: Node | Index) -> packed.Argument:
@@ -242,7 +267,7 @@ class _Writer:
         if isinstance(size, int) and size <= memory.LARGEST_IN_ARENA and memory_of(node) not in self.escaping:
             self.places[memory_of(node)] = self.arena.allocate(size)
         else:
-            self.code.check("ttf_allocate", self.code.call, self._new_slot(node), self._number(size))
+            self.code.new_block(self._new_slot(node), self._number(size), self.spares.get(memory_of(node)))
 
     def _share(self, node: Node, target: Words) -> None:
         if isinstance(self._place(node), Constant):

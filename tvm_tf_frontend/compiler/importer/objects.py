@@ -59,7 +59,7 @@ class Caster(Lifter):
             elif checks:
                 conditions.append(ix.equal(dims.from_tir(wanted), dims.expand(number)))
         if (holds := ix.product(conditions)) != 1:
-            shown = ", ".join(map(str, pattern))
+            shown = ", ".join(str(int(x)) if isinstance(x, tirx.IntImm) else str(x) for x in pattern)
             self.add(control.Assert((), "", (), holds, f"Shape mismatch: {name!a} must be [{shown}]."))
 
     def cast(self, value: Value, layout: Layout) -> Value:

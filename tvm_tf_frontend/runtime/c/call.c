@@ -23,7 +23,7 @@ Call* call_begin(const ttf_request* request) {
   unlock();
   if (!call && !(call = call_new(model))) return NULL;
   call->request = request;
-  call->held = call->next_poll = 0;
+  call->held = call->next_poll = call->work = 0;
   call->kernel = NO_KERNEL;
   call->fuel = request->profile ? 0 : WORK_BETWEEN_CHECKS;
   call->deadline = request->timeout > 0 && request->timeout < 1e9 ? now() + (int64_t)(request->timeout * 1e9) : 0;
@@ -71,7 +71,8 @@ static int time_kernel(Call* call, int64_t next) {
 }
 
 __attribute__((noinline)) static int refuel(Call* call, int64_t kernel) {
-  call->fuel = call->request->profile ? 0 : WORK_BETWEEN_CHECKS;
+  /* After a long kernel the next comes here too, so that it is not taken for long itself. */
+  call->fuel = call->request->profile || call->work > WORK_BETWEEN_CHECKS ? 0 : WORK_BETWEEN_CHECKS;
   return check_limits(call) || (call->request->profile && time_kernel(call, kernel));
 }
 

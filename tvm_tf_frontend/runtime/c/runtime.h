@@ -159,6 +159,8 @@ typedef struct {
 
 /* The memory of a call, which later calls reuse, and its progress. */
 struct Call {
+  /* Work until the next look at the clock. Host code knows that it comes first, as an object's references do. */
+  int64_t fuel;
   ttf_model* model;
   const ttf_request* request;
   Call* next;
@@ -172,8 +174,8 @@ struct Call {
   int64_t slot_count;
   void* device;
 
-  /* Work until the next look at the clock, and that of the running kernel. */
-  int64_t fuel, work;
+  /* That of the running kernel, if it is much. */
+  int64_t work;
   int64_t deadline, next_poll, kernel, kernel_start;
   atomic_int status;
   char message[LONGEST_MESSAGE];
