@@ -24,6 +24,7 @@ from typing import Any
 
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
 _serials = itertools.count()
+_NO_AXES: frozenset[Expr] = frozenset()
 
 
 def _operator(function: Callable[[Any, Any], Index]) -> Callable[[Expr, Any], Any]:
@@ -55,7 +56,10 @@ class Expr:
         elif op == "reduce":
             self.axes = axes_in(args[0]).difference(args[1:])
         else:
-            self.axes = frozenset().union(*(arg.axes for arg in args if isinstance(arg, Expr)))
+            self.axes = _NO_AXES
+            for arg in args:
+                if isinstance(arg, Expr) and not arg.axes <= self.axes:
+                    self.axes = self.axes | arg.axes if self.axes else arg.axes
 
     def __repr__(self) -> str:
         return show(self, lambda atom: str(atom.data))
@@ -84,7 +88,8 @@ class Expr:
 
 Index = int | Expr
 Shape = tuple[Index, ...]
-Terms = dict[tuple[Expr, ...], int]  # product of atoms -> coefficient
+Term = tuple[tuple[Expr, ...], int]  # a product of atoms, and its coefficient
+Terms = dict[tuple[Expr, ...], int]
 Bounds = tuple[Index | None, Index | None]
 Interval = tuple[float, float]
 
@@ -105,12 +110,15 @@ def _order(value: Expr) -> tuple[int, int, int]:
     Any other holds something of this compilation's own, and its age does.
     """
     data, age = value.data, next(_serials)
+    for operand in value.args:
+        if isinstance(operand, Expr) and operand.order[0]:
+            return 1, 0, age
     if isinstance(data, Expr) and not data.order[0]:
         data = data.order[1]
-    operands = [x.order[:2] if isinstance(x, Expr) else (0, x) for x in value.args]
     is_fresh = value.op == "axis" and isinstance(data, int)
-    if is_fresh or not isinstance(data, str | float | int | tuple | None) or any(x[0] for x in operands):
+    if is_fresh or not isinstance(data, str | float | int | tuple | None):
         return 1, 0, age
+    operands = [x.order[:2] if isinstance(x, Expr) else (0, x) for x in value.args]
     if value.op == "axis":
         return 0, (_checksum(value.data[0]) + value.data[1] << 64) + operands[0][1], age
     if value.op == "polynomial":
@@ -134,15 +142,21 @@ def walk(*roots: Any, into: Callable[[Expr], Sequence[Any]] = children) -> list[
     """Every subexpression once, operands first."""
     order: list[Expr] = []
     seen: set[Expr] = set()
-    stack: list[tuple[Any, bool]] = [(root, False) for root in reversed(roots)]
-    while stack:
-        value, finished = stack.pop()
-        if finished:
-            order.append(value)
-        elif isinstance(value, Expr) and value not in seen:
-            seen.add(value)
-            stack.append((value, True))
-            stack.extend((arg, False) for arg in reversed(into(value)))
+    path: list[Expr] = []
+    unvisited = [iter(roots)]
+    while unvisited:
+        for value in unvisited[-1]:
+            if isinstance(value, Expr) and value not in seen:
+                seen.add(value)
+                if operands := into(value):
+                    path.append(value)
+                    unvisited.append(iter(operands))
+                    break
+                order.append(value)
+        else:
+            unvisited.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 
@@ -151,7 +165,7 @@ def rebuild(value: Expr, args: Sequence[Index]) -> Index:
     if value.op != "polynomial":
         return OPERATIONS[value.op](*args)
     atom = dict(zip(value.args, args, strict=True))
-    return total(product(atom[a] for a in atoms) * coefficient for atoms, coefficient in value.data)
+    return _combination((product([atom[a] for a in atoms]), coefficient) for atoms, coefficient in value.data)
 
 
 def show(value: Any, leaf: Callable[[Expr], str], named: Mapping[Expr, str] | None = None) -> str:
@@ -195,21 +209,31 @@ def extent(of: Expr) -> Index:
 
 
 def axes_in(value: Index) -> frozenset[Expr]:
-    return value.axes if isinstance(value, Expr) else frozenset()
+    return value.axes if isinstance(value, Expr) else _NO_AXES
 
 
 # Polynomials
 
 
 def terms(value: Index) -> Terms:
+    return dict(_term_list(value))
+
+
+def _term_list(value: Index) -> tuple[Term, ...]:
     if not isinstance(value, Expr):
-        return {(): int(value)} if value else {}
-    return dict(value.data) if value.op == "polynomial" else {(value,): 1}
+        return (((), int(value)),) if value else ()
+    return value.data if value.op == "polynomial" else (((value,), 1),)
 
 
 def polynomial(given: Terms) -> Index:
     """Its constant comes last, where it can become the displacement of an address."""
     kept = [term for term in given.items() if term[1]]
+    if len(kept) > 1:
+        kept.sort(key=lambda term: [atom.order for atom in term[0]] or [(2, 0)])
+    return _from_ordered(tuple(kept))
+
+
+def _from_ordered(kept: tuple[Term, ...]) -> Index:
     if not kept:
         return 0
     if len(kept) == 1:
@@ -218,26 +242,42 @@ def polynomial(given: Terms) -> Index:
             return coefficient
         if len(atoms) == 1 and coefficient == 1:
             return atoms[0]
-    kept.sort(key=lambda term: [atom.order for atom in term[0]] or [(2, 0)])
-    every_atom = tuple(dict.fromkeys(atom for atoms, _ in kept for atom in atoms))
-    return intern("polynomial", every_atom, data=tuple(kept))
+    every_atom = tuple({atom: None for atoms, _ in kept for atom in atoms})
+    return intern("polynomial", every_atom, "int64", kept)
 
 
 def total(values: Iterable[Index]) -> Index:
+    return _combination((value, 1) for value in values)
+
+
+def _combination(parts: Iterable[tuple[Index, int]]) -> Index:
+    """The sum of each index times its factor."""
     result: Terms = {}
-    for value in values:
-        for atoms, coefficient in terms(value).items():
-            result[atoms] = result.get(atoms, 0) + coefficient
+    for value, factor in parts:
+        for atoms, coefficient in _term_list(value):
+            result[atoms] = result.get(atoms, 0) + factor * coefficient
     return polynomial(result)
 
 
 def _add(a: Index, b: Index, sign: int) -> Index:
-    if type(b) is int and b == 0:
-        return a
-    result = terms(a)
-    for atoms, coefficient in terms(b).items():
-        result[atoms] = result.get(atoms, 0) + sign * coefficient
-    return polynomial(result)
+    if type(b) is int and isinstance(a, Expr):
+        return _shifted(a, sign * b) if b else a
+    return _combination([(a, 1), (b, sign)])
+
+
+def _shifted(value: Expr, amount: int) -> Index:
+    """Most sums are of this kind, which leaves the terms in their order."""
+    kept, constant = _split_constant(value)
+    return _from_ordered((*kept, ((), constant + amount)) if constant + amount else kept)
+
+
+def constant_term(value: Index) -> int:
+    return _split_constant(value)[1]
+
+
+def _split_constant(value: Index) -> tuple[tuple[Term, ...], int]:
+    found = _term_list(value)
+    return (found[:-1], found[-1][1]) if found and not found[-1][0] else (found, 0)
 
 
 def product(values: Iterable[Index]) -> Index:
@@ -249,9 +289,9 @@ def product(values: Iterable[Index]) -> Index:
 
 def _multiply(a: Index, b: Index) -> Index:
     if type(b) is int:
-        return a if b == 1 else polynomial({atoms: c * b for atoms, c in terms(a).items()})
+        return a if b == 1 else b and _from_ordered(tuple([(atoms, c * b) for atoms, c in _term_list(a)]))
     result: Terms = {}
-    for (left, c), (right, d) in itertools.product(terms(a).items(), terms(b).items()):
+    for (left, c), (right, d) in itertools.product(_term_list(a), _term_list(b)):
         atoms = tuple(ordered(left + right)) if left and right else left or right
         result[atoms] = result.get(atoms, 0) + c * d
     return polynomial(result)
@@ -350,6 +390,8 @@ def _common_factors(value: Index, divisor: Index) -> list[Index]:
     weights = {atoms: coefficient for atoms, coefficient in terms(value).items() if atoms}
     found = [
         polynomial({tuple((Counter(factors) & Counter(atoms)).elements()): math.gcd(scale, coefficient)})
+        if factors
+        else math.gcd(scale, coefficient)
         for atoms, coefficient in weights.items()
     ]
     found.append(math.gcd(scale, *weights.values()))

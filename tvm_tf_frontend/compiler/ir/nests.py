@@ -34,8 +34,9 @@ def unflatten(address: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
     indices: list[Index] = []
     for k in reversed(range(len(shape))):
         outermost = all(size == 1 for size in shape[:k])
-        indices.append(0 if shape[k] == 1 else address if outermost else address % shape[k])
-        address = address // shape[k]
+        above = 0 if outermost else address if shape[k] == 1 else address // shape[k]
+        indices.append(0 if shape[k] == 1 else address - above * shape[k])
+        address = above
     return tuple(reversed(indices))
 
 
