@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from .tiles import Microkernel, Stream
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # What one core gets from memory in a cycle.
 _BYTES_A_CYCLE = 3.6
+# For more, NumPy's BLAS wakes its threads, which then spin on the cores that LLVM needs.
+_FILTERS_AT_ONCE = 768
 
 
 @dataclass(eq=False, repr=False)
@@ -75,18 +77,28 @@ def lower(conv: Conv, machine: Cpu) -> Winograd | None:
     tile = tiles.choose(tiles.Product("float32", block, columns, 1, channels, _row_length(channels)), machine)
     panels = math.ceil(columns / tile.columns)
 
-    def transform(array: np.ndarray) -> np.ndarray:
-        factor = _matrices(patch)[1]
-        padded = np.zeros((9, channels, panels * tile.columns), "float32")
-        padded[..., :columns] = array.reshape(9, channels, columns)
-        by_panel = padded.reshape(9, channels, panels, -1).transpose(2, 0, 1, 3).reshape(panels, 9, -1)
-        return np.stack([(np.kron(factor, factor) @ panel).astype("float32") for panel in by_panel])
-
+    transform = partial(_transform_filter, patch=patch, width=tile.columns)
     packed = weights.derive(
         ("winograd", patch, tile.columns), (panels, places, channels * tile.columns), transform
     )
     margins = tuple(before for before, _ in conv.padding)
     return Winograd(conv.shape, conv.dtype, (image, packed), patch, margins, conv.dilations, tile, block)
+
+
+def _transform_filter(array: np.ndarray, patch: int, width: int) -> np.ndarray:
+    """In float64, and into panels of `width` columns."""
+    channels, columns = array.shape[2:]
+    factor = _matrices(patch)[1]
+    matrix, taps = np.kron(factor, factor), array.reshape(9, channels, columns)
+    packed = np.empty((math.ceil(columns / width), len(matrix), channels * width), "float32")
+    for number, panel in enumerate(packed):
+        part = taps[..., number * width : (number + 1) * width]
+        padded = np.zeros((9, channels, width))
+        padded[..., : part.shape[-1]] = part
+        for start in range(0, channels * width, _FILTERS_AT_ONCE):
+            some = slice(start, start + _FILTERS_AT_ONCE)
+            panel[:, some] = matrix @ padded.reshape(9, -1)[:, some]
+    return packed
 
 
 def _may_see_only_padding(conv: Conv) -> bool:
