@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 
+import tvm
 from tvm import tirx
 
 from ...symbolic import algebra as ix
+from ...symbolic import dtypes
 from ...symbolic.algebra import Expr, Index
 from ...tir.writer import Writer, buffer, int64
 from ..ir import nests, scalar
@@ -44,6 +47,10 @@ class Register:
     count: int
 
     def get(self) -> Value:
+        return self._read
+
+    @cached_property
+    def _read(self) -> Value:
         return tir.from_memory(tirx.BufferLoad(self.bank, [self.place]), self.dtype, self.count)
 
     def set(self, value: Value) -> None:
@@ -69,16 +76,24 @@ class Statements:
         self.machine = machine
         self.writer = Writer()
         self.known: dict[Expr, Value] = {}
+        self._rolls = False
+        self._integers: dict[int, Value] = {}
         self._declarations: list[tirx.Stmt] = []
+        # Of the current function's registers.
+        self._allocations: list[tirx.Stmt] = []
         self._banks: dict[str, tirx.Buffer] = {}
         self._taken: Counter[str] = Counter()
 
     def value(self, root: Index, lanes: Lanes | None = None) -> Value:
         raise NotImplementedError
 
+    def integer(self, number: int) -> Value:
+        if number not in self._integers:
+            self._integers[number] = int64(number)
+        return self._integers[number]
+
     def finish(self) -> tirx.Stmt:
-        body = self.writer.end()
-        return tirx.SeqStmt([*self._declarations, body]) if self._declarations else body
+        return _sequence([*self._declarations, *self._allocations, self.writer.end()])
 
     def declare(self, statement: tirx.Stmt) -> None:
         self._declarations.append(statement)
@@ -91,8 +106,8 @@ class Statements:
         self._taken[kind] += 1
         if place == 0:
             self._banks[kind] = buffer([_BANK], kind, "registers")
-            self.declare(tirx.AllocBuffer(self._banks[kind], annotations=ON_STACK))
-        register = Register(self.writer, self._banks[kind], int64(place), dtype, count)
+            self._allocations.append(tirx.AllocBuffer(self._banks[kind], annotations=ON_STACK))
+        register = Register(self.writer, self._banks[kind], _place(place), dtype, count)
         if initial is not None:
             register.set(initial)
         return register
@@ -116,6 +131,16 @@ class Statements:
             return self.variable(value, "int64")
         self.known[name := ix.fresh_axis(limit)] = value
         return name
+
+    def opaque(self, index: Index) -> Index:
+        """Compute an index here, so that LLVM cannot regroup its terms with those that are added to it."""
+        if isinstance(index, int):
+            return index
+        return self.variable(self.hold(tir.opaque(self.value(index)), "int64"), "int64")
+
+    def rebased(self, memory: Memory, address: Index) -> Memory:
+        """The memory from an address on. Constant addresses in it share one pointer."""
+        return replace(memory, offset=self.opaque(address + memory.offset))
 
     def scratch(self, size: Index, dtype: str) -> Memory:
         """Memory of this thread's own. One of a known size is allocated once, wherever it is asked for."""
@@ -151,10 +176,18 @@ class Statements:
         else:
             self.writer.add(tirx.Evaluate(tirx.op.masked_store(memory.buffer, value, where, mask)))
 
+    def move(self, memory: Memory, target: Index, source: Index, count: Index) -> None:
+        """Copy elements to a place that may overlap them."""
+        size = self.value(count * dtypes.item_size(memory.dtype))
+        places = (self._pointer(memory, address) for address in (target, source))
+        self.writer.add(tirx.Evaluate(tirx.call_extern("handle", "memmove", *places, size)))
+
     def prefetch(self, memory: Memory, address: Index) -> None:
         """Into the level 2 cache. The address need not be valid."""
-        place = tirx.address_of(tirx.BufferLoad(memory.buffer, [self.value(address + memory.offset)]))
-        self.writer.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", place, 0, 2, 1)))
+        self.writer.add(tirx.Evaluate(tir.prefetch(self._pointer(memory, address))))
+
+    def _pointer(self, memory: Memory, address: Index) -> Value:
+        return tirx.address_of(tirx.BufferLoad(memory.buffer, [self.value(address + memory.offset)]))
 
     # Control. The generators yield inside the open loop or branch, as often as they have variants of it.
 
@@ -167,13 +200,66 @@ class Statements:
             self.known.popitem()
 
     @contextmanager
+    def outlined(self) -> Iterator[None]:
+        """A function of its own, since LLVM's time grows faster than a function's size."""
+        outer = self._banks, self._taken, self._allocations
+        self._banks, self._taken, self._allocations = {}, Counter(), []
+        self.writer.begin()
+        with self.scope():
+            yield
+        body = _sequence([*self._allocations, self.writer.end()])
+        self._banks, self._taken, self._allocations = outer
+        self.writer.add(tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm("part"), body))
+        # Until the next statement TVM keeps that function's debug location, which LLVM's verifier rejects.
+        self.hold(int64(0), "int64")
+
+    @contextmanager
+    def rolling(self, rolls: bool = True) -> Iterator[None]:
+        """Whether LLVM is to leave the loops that are opened inside as they are written.
+
+        Otherwise it may unroll and vectorise them. A nest that is already tiled only gets larger by that, and
+        strength reduction then takes cubic time in the number of a loop's addresses.
+        """
+        before, self._rolls = self._rolls, rolls
+        yield
+        self._rolls = before
+
+    @contextmanager
     def over(self, axis: Expr, start: Index = 0, stop: Index | None = None) -> Iterator[Expr]:
         """A loop of an axis, over all or a part of its range."""
+        stop = ix.extent(axis) if stop is None else stop
+        if self._rolls:
+            with self._rolled(stop, [(start, 1)]) as (self.known[axis],):
+                yield axis
+            return
         first = self.value(start)
-        count = self.value((ix.extent(axis) if stop is None else stop) - start)
-        with self.writer.loop(count) as counter, self.scope():
+        with self.writer.loop(self.value(stop - start)) as counter, self.scope():
             self.known[axis] = counter if start == 0 else tirx.Add(first, counter)
             yield axis
+
+    @contextmanager
+    def strided(self, count: Index, counters: Sequence[tuple[Index, Index]]) -> Iterator[list[Index]]:
+        """A rolled loop that is already strength-reduced: it has a counter for each (start, step)."""
+        if count == 1:
+            with self.scope():
+                yield [self.opaque(start) for start, _ in counters]
+            return
+        start, step = counters[0]
+        if not isinstance(step, int) or step <= 0:
+            start, step = 0, 1
+        distinct = [*dict.fromkeys([(start, step), *counters])]
+        with self._rolled(start + count * step, distinct) as values:
+            yield [self.variable(values[distinct.index(counter)], "int64") for counter in counters]
+
+    @contextmanager
+    def _rolled(self, stop: Index, counters: Sequence[tuple[Index, Index]]) -> Iterator[list[Value]]:
+        """Until the first counter reaches `stop`. LLVM cannot tell the trip count from opaque counters."""
+        registers = [self.register("int64", 1, self.value(start)) for start, _ in counters]
+        end, *steps = (self.value(self.settle(x)) for x in (stop, *(step for _, step in counters)))
+        with self.writer.repeat_while(tirx.LT(registers[0].get(), end)), self.scope():
+            yield [register.get() for register in registers]
+            for register, step in zip(registers, steps, strict=True):
+                register.set(tir.opaque(tirx.Add(register.get(), step)))
 
     @contextmanager
     def loop(self, count: Index) -> Iterator[Index]:
@@ -251,3 +337,13 @@ class Statements:
         for _ in self.when(scalar.lt(0, rest) if widths[-1] > 1 else scalar.FALSE):
             width = max(2, 1 << (rest - 1).bit_length()) if narrow and isinstance(rest, int) else widths[-1]
             yield done, self.lanes(min(width, widths[-1]), rest)
+
+
+@cache
+def _place(number: int) -> Value:
+    """Not a literal, for each use of which TVM would build a tree of alias information."""
+    return tirx.Cast("int64", tirx.IntImm("int32", number))
+
+
+def _sequence(statements: list[tirx.Stmt]) -> tirx.Stmt:
+    return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)

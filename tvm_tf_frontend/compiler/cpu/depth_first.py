@@ -163,7 +163,7 @@ class ChainSchedule(Schedule):
         self.tasks = kernel.domain[0] * kernel.domain[1]
         self.cycles = ix.total(part.cycles for part in self.parts)
 
-    def run(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
+    def write(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
         batch, height = self.kernel.domain[:2]
         least, growth = self._footprint(1), self._footprint(2) - self._footprint(1)
         spare = ix.maximum(self.machine.level2_bytes * 3 // 8 - least, 0)
@@ -225,7 +225,8 @@ class ChainSchedule(Schedule):
                     code.settle((n * stage.domain[1] + y) * per_row, part.tasks + end)
                     for end, y in enumerate(wanted[k])
                 )
-                part.run(code, Operands(inputs, memories[k]), first, last)
+                with code.outlined():
+                    part.run(code, Operands(inputs, memories[k]), first, last)
 
     def _slide(self, code: Code, window: _Window, top: Index, stop: Index) -> Index:
         """Make `top` the window's first row, and give the first row after that which it lacks."""
@@ -233,9 +234,8 @@ class ChainSchedule(Schedule):
             code.variable(code.hold(r.get(), "int64"), "int64") for r in (window.top, window.done)
         )
         kept, shift = (code.settle(rows * window.row) for rows in (ix.maximum(done - top, 0), top - old_top))
-        for at, lanes in code.vectors(kept, [self.machine.lanes(window.memory.dtype)]):
-            value = code.load(window.memory, shift + at, lanes.count, lanes.mask)
-            code.store(window.memory, at, value, lanes.count, lanes.mask)
+        for _ in code.when(scalar.lt(0, kept)):
+            code.move(window.memory, 0, shift, kept)
         window.top.set(code.value(top))
         window.done.set(code.value(ix.maximum(done, stop)))
         return code.settle(ix.maximum(done, top))

@@ -57,7 +57,7 @@ class DepthwiseSchedule(Schedule):
         self.taps = ix.estimate(conv.inputs[1].shape[1])
         self.strip = max(4, min(8, machine.registers - 2 - self.taps))
 
-    def run(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
+    def write(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
         conv, epilogue = self.conv, Epilogue(self.kernel, operands)
         self.code, self.operands = code, operands
         with code.span(conv.shape[:2], first, last) as (n, y):
@@ -69,7 +69,8 @@ class DepthwiseSchedule(Schedule):
                 for channel, lanes in code.vectors(conv.shape[3], [self.machine.lanes(conv.dtype)]):
                     zero = tir.constant(0, conv.dtype, lanes.count)
                     sums = [code.register(conv.dtype, lanes.count, zero) for _ in range(strip.pixels)]
-                    with code.between(low, high, taps) as tap:
+                    # Once LLVM has unrolled this, each load has one stride, which the hardware prefetches.
+                    with code.rolling(False), code.between(low, high, taps) as tap:
                         self._add_row(sums, strip, (n, top + tap * conv.dilations[0], tap, channel), lanes)
                     results = [
                         Results(s.get(), (n, y, strip.first + k, channel), lanes) for k, s in enumerate(sums)
@@ -102,20 +103,23 @@ class DepthwiseSchedule(Schedule):
         """One row of the filter times one of the image."""
         code, conv, (image, weights) = self.code, self.conv, self.operands.inputs[:2]
         n, row, tap, channel = place
+        left = strip.first * conv.strides[1] - conv.margins[1]
+        factors = code.rebased(weights, nests.flatten((tap, 0, channel), conv.inputs[1].shape))
+        pixels = code.rebased(image, nests.flatten((n, row, left, channel), conv.inputs[0].shape))
 
-        def load(memory: Memory, indices: Shape, shape: Shape) -> tir.Value:
-            value = code.load(memory, nests.flatten(indices, shape), lanes.count, lanes.mask)
+        def load(memory: Memory, column: int) -> tir.Value:
+            value = code.load(memory, column * conv.shape[3], lanes.count, lanes.mask)
             return code.hold(value, conv.dtype, lanes.count)
 
         readers = defaultdict(list)
         for k in range(self.taps):
-            factor = load(weights, (tap, k, channel), conv.inputs[1].shape)
+            factor = load(factors, k)
             for pixel, total in enumerate(sums):
                 readers[pixel * conv.strides[1] + k * conv.dilations[1]].append((factor, total))
         for offset in sorted(readers):
-            column = strip.first * conv.strides[1] - conv.margins[1] + offset
+            column = left + offset
             inside = scalar.TRUE if strip.is_inner else scalar.inside([column], conv.inputs[0].shape[2:3])
             for _ in code.when(inside):
-                value = load(image, (n, row, column, channel), conv.inputs[0].shape)
+                value = load(pixels, offset)
                 for factor, total in readers[offset]:
                     total.set(tir.multiply_add(value, factor, total.get(), conv.dtype, lanes.count))

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-import tvm
 from tvm import tirx
 
 from ...symbolic import algebra as ix
@@ -31,8 +30,13 @@ class Code(Statements):
     def value(self, root: Index, lanes: Lanes | None = None) -> Value:
         """A vector if it depends on the lanes' axis, and else a scalar."""
         if isinstance(root, int):
-            return int64((root + 2**63) % 2**64 - 2**63)
+            return self.integer((root + 2**63) % 2**64 - 2**63)
         if root not in self.known:
+            if root.op == "polynomial" and all(atom in self.known for atom in root.args):
+                self.known[root] = self._polynomial(
+                    root, lanes if lanes and lanes.axis in root.axes else None
+                )
+                return self.known[root]
             pending = [x for x in ix.walk(root, into=self._eager_operands) if x not in self.known]
             readers = Counter(arg for x in pending for arg in self._eager_operands(x))
             for x in pending:
@@ -124,7 +128,7 @@ class Code(Statements):
             case "cast":
                 return tirx.Cast(kind, args[0])
             case "reinterpret":
-                return tvm.ir.Call("tirx.reinterpret", args, ret_ty=kind)
+                return tir.reinterpret(args[0], kind)
             case "fma":
                 return tir.multiply_add(args[0], args[1], args[2], x.dtype, count)
             case "call" if x.data in maths.INSTRUCTIONS:
@@ -134,6 +138,8 @@ class Code(Statements):
         return tir.arithmetic(x.op, args[0], args[1], x.dtype, count)
 
     def _polynomial(self, x: Expr, lanes: Lanes | None) -> Value:
+        if not lanes and (constant := ix.constant_term(x)):  # neighbouring addresses share the rest
+            return tirx.Add(self.value(x - constant), self.value(constant))
         moving = [term for term in x.data if lanes and any(lanes.axis in atom.axes for atom in term[0])]
         products = []
         for atoms, coefficient in moving or x.data:

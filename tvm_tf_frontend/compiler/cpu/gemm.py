@@ -1,5 +1,6 @@
 """Matrix products, and convolutions as products whose left operand is read in place."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -139,7 +140,7 @@ class GemmSchedule(Schedule):
             else ix.maximum(runs // self.together, 1) * self.chunks
         )
 
-    def run(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
+    def write(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
         tile = self.gemm.tile
         self.code, self.operands, self.epilogue = code, operands, Epilogue(self.kernel, operands)
         self.spill: Memory | None = None
@@ -203,7 +204,8 @@ class GemmSchedule(Schedule):
     ) -> None:
         code, tile = self.code, self.gemm.tile
         # The rows of this tile, and then those of the next.
-        places = [(*outer, *nests.unflatten(row + r, self.line)) for r in range(2 * height)]
+        count = 2 * height if self.prefetches_result else height
+        places = [(*outer, *nests.unflatten(row + r, self.line)) for r in range(count)]
         sums = tiles.accumulators(code, tile, height, self.gemm.dtype)
         saved = (slot * tile.rows + within) * tile.vectors * tile.lanes
         self._k_block(sums, places, panel, number, slot)
@@ -227,7 +229,7 @@ class GemmSchedule(Schedule):
             left_over = (self.columns - panel * tile.columns - k * tile.lanes for k in range(tile.vectors))
             masks = [self.code.lanes(tile.lanes, ix.minimum(count, tile.lanes)).mask for count in left_over]
         start = scalar.substitute(gemm.right, place | {PANEL: panel})
-        return Stream(self.operands.inputs[1], tile.starts(start), self._steps()[1], masks)
+        return Stream.of(self.operands.inputs[1], tile.starts(start), self._steps()[1], masks)
 
     def _pack(self, outer: list[Index], panel: Index, number: Index) -> None:
         """Copy the K block's part of the panel. In place, its rows may compete for a few cache sets."""
@@ -247,14 +249,17 @@ class GemmSchedule(Schedule):
             depth = nests.at(gemm.depth, [*taps, offset], "depth")
             at = [nests.at(gemm.shape, (*place, 0)) | depth for place in places[: len(sums)]]
             starts = [scalar.substitute(gemm.left, place) for place in at]
-            left, right = Stream(self.operands.inputs[0], starts, self._steps()[0]), self._right(at[0], panel)
-            ahead = [self._ahead(right.memory, right.starts[0], inner, slot)] if self.prefetches else []
+            left, right = (
+                Stream.of(self.operands.inputs[0], starts, self._steps()[0]),
+                self._right(at[0], panel),
+            )
+            ahead = [self._ahead(right.memory, right.first, inner, slot)] if self.prefetches else []
             if self._prefetches_rows(left):
-                ahead.append(Stream(left.memory, [left.starts[-1] + run], len(sums)))
+                ahead.append(Stream.of(left.memory, [left.starts[-1] + run], len(sums)))
             if self.is_chunked:
                 ahead += self._next_chunk(left, right, slot)
             if self.packs:
-                right = Stream(self.packed, tile.starts(0), tile.columns)
+                right = Stream.of(self.packed, tile.starts(0), tile.columns)
             for done, count in self._stages(terms, places[len(sums) :], panel):
                 moved = [stream.after(done) for stream in ahead]
                 tiles.accumulate(code, tile, sums, left.after(done), right.after(done), count, moved)
@@ -262,19 +267,17 @@ class GemmSchedule(Schedule):
     def _next_chunk(self, left: Stream, right: Stream, slot: Index) -> list[Stream]:
         """The hardware does not fetch ahead where the terms lie far apart, as in a weight's gradient."""
         tile = self.gemm.tile
-        found = [] if left.step == 1 else [Stream(left.memory, left.starts[-1:], left.step)]
+        found = [] if left.step == 1 else [Stream.of(left.memory, left.starts[-1:], left.step)]
         if not self.gemm.is_packed:
             found.append(
-                Stream(right.memory, [right.starts[0] + slot % tile.vectors * tile.lanes], right.step)
+                Stream.of(right.memory, [right.first + slot % tile.vectors * tile.lanes], right.step)
             )
         return [stream.after(self.chunk) for stream in found]
 
     def _prefetches_rows(self, left: Stream) -> bool:
         """Whether the next tile's rows follow on from this one's, and are likely not to be cached."""
         gemm = self.gemm
-        is_dense = (
-            left.step == 1 and len(left.starts) > 1 and left.starts[1] - left.starts[0] == gemm.depth[-1]
-        )
+        is_dense = left.step == 1 and len(left.distances) > 1 and left.distances[1] == gemm.depth[-1]
         is_large = ix.estimate(gemm.inputs[0].size) * dtypes.item_size(gemm.dtype) > self.machine.level2_bytes
         return is_dense and is_large and self.k_blocks == 1 and not left.memory.is_scratch
 
@@ -301,7 +304,7 @@ class GemmSchedule(Schedule):
         share = (ix.minimum(slot, sharers - 1) * self.together + inner) * self.chunk * step
         first = start + (self.together - inner) * self.chunk * tile.columns + share
         reach = step * tile.kr if isinstance(step, int) else 1
-        return Stream(weights, [first + k for k in range(0, reach, line)], step)
+        return Stream.of(weights, [first + k for k in range(0, reach, line)], step)
 
     def _share_prefetching(self, count: Index) -> tuple[Index, Index]:
         """How many of a block's `count` tiles fetch weights, and how many elements each does for a term."""
@@ -320,8 +323,10 @@ class GemmSchedule(Schedule):
         rest = self.columns - (self.panels - 1) * tile.columns
         is_full = scalar.TRUE if rest == tile.columns else scalar.lt(column + tile.columns - 1, self.columns)
 
+        pixel = functools.cache(lambda r: nests.unflatten(row + r, self.line))
+
         def place(r: Index, at: Index) -> Shape:
-            return (*outer, *nests.unflatten(row + r, self.line), column + at)
+            return (*outer, *pixel(r), column + at)
 
         for full in code.cases(is_full):
             count = tile.columns if full else rest

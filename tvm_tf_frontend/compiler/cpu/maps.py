@@ -23,6 +23,8 @@ class MapSchedule(Schedule):
     `kept` leading axes stay as they are, and then the tasks are exactly those.
     """
 
+    is_tiled = False
+
     def __init__(self, kernel: FusedKernel, machine: Cpu, kept: int = 0) -> None:
         super().__init__(kernel, machine)
         self.kept = nests.axes_among(nests.positions(kernel.domain)[:kept]) if kept else None
@@ -37,7 +39,7 @@ class MapSchedule(Schedule):
         lanes = machine.lanes(body.dtype) if self.widths[0] > 1 or _reductions(body) else 1
         self.cycles = ix.product(kernel.domain) * (moved + _reduced(body) + _plain_cost(body) // 2) // lanes
 
-    def run(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
+    def write(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
         axes, body, address = self.axes, operands.bind(self.element), self.address
         with code.span(self._task_shape(), first, last) as place, ExitStack() as nest:
             partner = None if self.partner is None else axes[self.partner]

@@ -37,6 +37,8 @@ class Schedule:
     tasks: Index
     # Roughly, for all the tasks. It decides whether threads are worth waking.
     cycles: Index
+    # Whether its loops need no unrolling or vectorising by LLVM.
+    is_tiled = True
 
     def __init__(self, kernel: FusedKernel, machine: Cpu) -> None:
         self.kernel, self.machine = kernel, machine
@@ -45,6 +47,10 @@ class Schedule:
 
     def run(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
         """Write the code for the tasks in [first, last), of which there is at least one."""
+        with code.rolling(self.is_tiled):
+            self.write(code, operands, first, last)
+
+    def write(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
         raise NotImplementedError
 
 

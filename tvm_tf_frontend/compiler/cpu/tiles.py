@@ -17,6 +17,9 @@ from .tir import Value
 
 Accumulators = list[list[Register]]
 
+# Up to this many multiply-adds need no loop.
+_STRAIGHT = 64
+
 
 @dataclass(frozen=True)
 class Microkernel:
@@ -138,20 +141,35 @@ class Stream:
     """Where an operand's terms are: at each of `starts`, and then every `step` elements."""
 
     memory: Memory
-    starts: Sequence[Index]
+    first: Index
+    # Of each start from the first.
+    distances: Sequence[Index]
     step: Index
     # For each start, the lanes that exist.
     masks: Sequence[Value] | None = None
 
+    @classmethod
+    def of(
+        cls, memory: Memory, starts: Sequence[Index], step: Index, masks: Sequence[Value] | None = None
+    ) -> "Stream":
+        return cls(memory, starts[0], [start - starts[0] for start in starts], step, masks)
+
+    @property
+    def starts(self) -> list[Index]:
+        return [self.first + distance for distance in self.distances]
+
     def after(self, terms: Index) -> "Stream":
-        return replace(self, starts=[start + terms * self.step for start in self.starts])
+        return self.at(self.first + terms * self.step)
+
+    def at(self, first: Index) -> "Stream":
+        return Stream(self.memory, first, self.distances, self.step, self.masks)
 
 
 def pack(code: Code, tile: Microkernel, right: Stream, terms: Index, panel: Memory) -> None:
     right = _settled(code, right)
     with code.loop(terms) as term:
         for place, value in zip(
-            tile.starts(term * tile.columns), _load(code, tile, right, term), strict=True
+            tile.starts(term * tile.columns), _load(code, tile, right.after(term)), strict=True
         ):
             code.store(panel, place, value, tile.lanes)
 
@@ -166,24 +184,29 @@ def accumulate(
     ahead: Sequence[Stream] = (),
 ) -> None:
     """Add `terms` products to each sum, and meanwhile fetch `ahead` into the level 2 cache."""
-    left, right = _settled(code, left), _settled(code, right)
-    ahead = [_settled(code, stream) for stream in ahead]
+    streams = [_settled(code, stream) for stream in (left, right, *ahead)]
     steps = terms // tile.kr
-    unroll = max(1, min(4, 24 // (len(sums) * tile.vectors))) if isinstance(steps, int) else 1
+    unroll = _unrolling(tile, left, steps) if isinstance(steps, int) else 1
+    stride = unroll * tile.kr
     if steps // unroll != 0:
-        with code.loop(steps // unroll) as outer:
-            for inner in range(unroll):
-                term = (outer * unroll + inner) * tile.kr
-                for stream in ahead:
-                    for start in stream.after(term).starts:
+        with code.strided(steps // unroll, [(x.first, x.step * stride) for x in streams]) as firsts:
+            for term in range(0, stride, tile.kr):
+                rows, columns, *fetched = (
+                    x.at(code.opaque(first + term * x.step) if term else first)
+                    for x, first in zip(streams, firsts, strict=True)
+                )
+                for stream in fetched:
+                    for start in stream.starts:
                         code.prefetch(stream.memory, start)
-                _step(code, tile, sums, left, right, term, tile.kr)
+                _step(code, tile, sums, rows, columns, tile.kr)
+    left, right = streams[:2]
     if isinstance(terms, int):
-        for term in range(terms // (unroll * tile.kr) * unroll * tile.kr, terms, tile.kr):
-            _step(code, tile, sums, left, right, term, min(tile.kr, terms - term))
+        for term in range(terms // stride * stride, terms, tile.kr):
+            _step(code, tile, sums, left.after(term), right.after(term), min(tile.kr, terms - term))
     else:
-        for _ in code.when(scalar.lt(steps * tile.kr, terms)):
-            _step(code, tile, sums, left, right, steps * tile.kr, terms % tile.kr)
+        done = steps * tile.kr
+        for _ in code.when(scalar.lt(done, terms)):
+            _step(code, tile, sums, left.after(done), right.after(done), terms % tile.kr)
 
 
 def results(code: Code, tile: Microkernel, row: list[Register]) -> list[Value]:
@@ -198,27 +221,35 @@ def results(code: Code, tile: Microkernel, row: list[Register]) -> list[Value]:
     return vectors
 
 
+def _unrolling(tile: Microkernel, left: Stream, steps: int) -> int:
+    """How many steps one iteration takes."""
+    products = len(left.distances) * tile.vectors
+    if 0 < steps * products <= _STRAIGHT:
+        return steps
+    most = max(1, min(4, 24 // products))
+    # LLVM would share the loads of rows that overlap, and there are no registers to keep them in.
+    return next((k for k in range(1, most) if k * tile.kr * left.step in left.distances[1:]), most)
+
+
 def _settled(code: Code, stream: Stream) -> Stream:
-    """Starts that are a fixed distance apart share one pointer."""
-    base = code.settle(stream.starts[0])
-    distances = (start - stream.starts[0] for start in stream.starts)
-    starts = [base + d if isinstance(d, int) else code.settle(base + d) for d in distances]
-    return Stream(stream.memory, starts, stream.step, stream.masks)
+    first = code.settle(stream.first + stream.memory.offset)
+    distances = [*map(code.settle, stream.distances)]
+    return Stream(replace(stream.memory, offset=0), first, distances, stream.step, stream.masks)
 
 
-def _load(code: Code, tile: Microkernel, right: Stream, term: Index) -> list[Value]:
+def _load(code: Code, tile: Microkernel, right: Stream) -> list[Value]:
     pairs = zip(right.starts, right.masks or [None] * tile.vectors, strict=True)
-    return [code.load(right.memory, start + term * right.step, tile.lanes, mask) for start, mask in pairs]
+    return [code.load(right.memory, start, tile.lanes, mask) for start, mask in pairs]
 
 
 def _step(
-    code: Code, tile: Microkernel, sums: Accumulators, left: Stream, right: Stream, term: Index, count: Index
+    code: Code, tile: Microkernel, sums: Accumulators, left: Stream, right: Stream, count: Index
 ) -> None:
     dtype, lanes = left.memory.dtype, tile.lanes
-    weights = [code.hold(value, dtype, lanes) for value in _load(code, tile, right, term)]
+    weights = [code.hold(value, dtype, lanes) for value in _load(code, tile, right)]
     mask = code.lanes(tile.kr, count).mask
     for start, row in zip(left.starts, sums, strict=True):
-        value = code.load(left.memory, start + term * left.step, tile.kr, mask)
+        value = code.load(left.memory, start, tile.kr, mask)
         if tile.kr == 1:
             value = tir.splat(value, lanes)
         elif tile.kr < lanes:

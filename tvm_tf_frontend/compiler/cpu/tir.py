@@ -10,8 +10,6 @@ import tvm
 from tvm import tirx
 from tvm.target import codegen
 
-from ...tir.writer import int64
-
 Value = Any  # a TIR expression
 
 BINARY = {
@@ -46,19 +44,35 @@ def constant(value: Any, dtype: str, count: int = 1) -> Value:
 
 
 def splat(value: Value, count: int) -> Value:
-    return value if count == 1 else tirx.Broadcast(value, count)
+    return value if count == 1 else tirx.Broadcast(value, _immediate(count, "int32"))
 
 
-def ramp(start: Value, count: int, step: Value = 1) -> Value:
-    return start if count == 1 else tirx.Ramp(start, int64(step), count)
+def ramp(start: Value, count: int) -> Value:
+    return start if count == 1 else tirx.Ramp(start, _immediate(1, "int64"), _immediate(count, "int32"))
 
 
 def shuffle(vectors: Sequence[Value], picks: Sequence[int]) -> Value:
-    return tirx.Shuffle(list(vectors), [tirx.IntImm("int32", pick) for pick in picks])
+    return tirx.Shuffle(list(vectors), [_immediate(pick, "int32") for pick in picks])
 
 
 def intrinsic(name: str, dtype: str, *args: Value) -> Value:
-    return tvm.ir.Call("tirx.call_llvm_pure_intrin", [_intrinsic_id(name), *args], ret_ty=dtype)
+    return _call("tirx.call_llvm_pure_intrin", dtype, _intrinsic_id(name), *args)
+
+
+def prefetch(pointer: Value) -> Value:
+    """For reading, into the level 2 cache."""
+    options = (_immediate(number, "int32") for number in (0, 2, 1))
+    return _call("tirx.call_llvm_intrin", "void", _intrinsic_id("llvm.prefetch"), pointer, *options)
+
+
+def reinterpret(value: Value, dtype: str) -> Value:
+    return _call("tirx.reinterpret", dtype, value)
+
+
+def opaque(index: Value) -> Value:
+    """The same int64, of which LLVM's optimiser knows nothing. It costs no instruction."""
+    laundered = intrinsic("llvm.launder.invariant.group", "handle", reinterpret(index, "handle"))
+    return reinterpret(laundered, "int64")
 
 
 def arithmetic(op: str, a: Value, b: Value, dtype: str, count: int = 1) -> Value:
@@ -93,6 +107,24 @@ def floor_divide(a: Value, b: Value, count: int) -> Value:
     rest = tirx.Mod(a, b)
     rounded_up = tirx.And(tirx.NE(rest, zero), tirx.LT(tirx.BitwiseXor(rest, b), zero))
     return tirx.Sub(tirx.Div(a, b), tirx.Cast(vector_type("int64", count), rounded_up))
+
+
+def _call(op: str, dtype: str, *args: Value) -> Value:
+    return tvm.ir.Call(_operator(op), args, ret_ty=_type(dtype))
+
+
+_operator = cache(tvm.ir.Op.get)
+
+
+@cache
+def _type(dtype: str) -> tvm.ir.Type:
+    return tvm.ir.PointerType(tvm.ir.PrimType("void")) if dtype == "handle" else tvm.ir.PrimType(dtype)
+
+
+@cache
+def _immediate(number: int, dtype: str) -> Value:
+    """For the few small numbers that describe vectors."""
+    return tirx.IntImm(dtype, number)
 
 
 @cache

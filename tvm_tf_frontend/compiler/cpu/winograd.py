@@ -197,7 +197,7 @@ class WinogradSchedule(Schedule):
         self.image_plane = _row_length(self.capacity * self.row)
         self.result_plane = _row_length(self.capacity * conv.tile.columns)
 
-    def run(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
+    def write(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
         conv, places = self.conv, self.side**2
         self.code, self.operands, self.epilogue = code, operands, Epilogue(self.kernel, operands)
         self.images = code.scratch(places * self.image_plane, "float32")
@@ -258,13 +258,13 @@ class WinogradSchedule(Schedule):
         step = ix.ceil_div(tile.columns, sharers)
         with code.loop(self.side**2) as place:
             start = (panel * self.side**2 + place) * size
-            right = Stream(weights, [start + k for k in range(0, tile.columns, tile.lanes)], tile.columns)
+            right = Stream.of(weights, [start + k for k in range(0, tile.columns, tile.lanes)], tile.columns)
             for number, row, height in tiles.row_tiles(code, rows, tile.rows, 0, count):
-                left = Stream(
+                left = Stream.of(
                     self.images, [place * self.image_plane + (row + r) * self.row for r in range(height)], 1
                 )
                 share = start + size + ix.minimum(number, sharers - 1) * self.channels * step
-                ahead = Stream(weights, [share + k for k in range(0, step, 16)], step)
+                ahead = Stream.of(weights, [share + k for k in range(0, step, 16)], step)
                 sums = tiles.accumulators(code, tile, height, "float32")
                 tiles.accumulate(code, tile, sums, left, right, self.channels, [ahead])
                 tiles.save(code, sums, self.products, place * self.result_plane + row * tile.columns)
