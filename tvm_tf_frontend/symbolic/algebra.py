@@ -280,11 +280,8 @@ def _split_constant(value: Index) -> tuple[tuple[Term, ...], int]:
     return (found[:-1], found[-1][1]) if found and not found[-1][0] else (found, 0)
 
 
-def product(values: Iterable[Index]) -> Index:
-    result: Index = 1
-    for value in values:
-        result = result * value
-    return result
+# With the type that it has for indices.
+product: Callable[[Iterable[Index]], Index] = math.prod
 
 
 def _multiply(a: Index, b: Index) -> Index:
