@@ -1,9 +1,13 @@
 """Matrix products and convolutions on random shapes."""
 
+import re
+
 import numpy as np
 import pytest
 from tvm import relax
 from tvm.relax import op
+
+from tvm_tf_frontend.compiler.cpu import tir
 
 from .support import (
     INSTRUCTION_SETS,
@@ -207,3 +211,15 @@ def test_a_network_on_each_instruction_set(target):
         expected = np.tanh(convolve(expected, w, (1, 1), (1, 1), same, groups))
     powers = np.exp(expected.sum((1, 3)))
     assert_close(run(function, [x], [["n"]], target), powers / powers.sum(1, keepdims=True), 3e-5)
+
+
+@pytest.mark.parametrize("target", INSTRUCTION_SETS)
+def test_llvm_does_not_unroll_a_tiled_loop(monkeypatch, target):
+    """It would if it saw through `tir.opaque`, and compiling would take up to ten times as long."""
+    written, multiply_add = [], tir.multiply_add
+    monkeypatch.setattr(tir, "multiply_add", lambda *args: written.append(args) or multiply_add(*args))
+    rng = np.random.default_rng(0)
+    x, w = random(rng, (1, 8, 26, 4)), random(rng, (3, 3, 4, 16))
+    compiled = build(lambda _, x: conv(x, const(w), (1, 1), (1, 1), [(0, 0)] * 2), [x], target=target)
+    code = compiled.cpu_code.module.inspect_source("ll")
+    assert 0 < len(re.findall(r"call .*@llvm\.fmuladd", code)) <= len(written)
