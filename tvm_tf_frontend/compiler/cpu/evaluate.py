@@ -31,21 +31,23 @@ class Code(Statements):
         """A vector if it depends on the lanes' axis, and else a scalar."""
         if isinstance(root, int):
             return self.integer((root + 2**63) % 2**64 - 2**63)
-        if root not in self.known:
-            if root.op == "polynomial" and all(atom in self.known for atom in root.args):
-                self.known[root] = self._polynomial(
-                    root, lanes if lanes and lanes.axis in root.axes else None
-                )
-                return self.known[root]
+        if root in self.known:
+            return self.known[root]
+        if all(isinstance(x, int) or x in self.known for x in self._eager_operands(root)):
+            self._define(root, lanes, is_shared=False)  # the usual case, which needs no walk
+        else:
             pending = [x for x in ix.walk(root, into=self._eager_operands) if x not in self.known]
             readers = Counter(arg for x in pending for arg in self._eager_operands(x))
             for x in pending:
                 if x not in self.known:
-                    own = lanes if lanes and lanes.axis in x.axes else None
-                    value = self._compute(x, own)
-                    shared = x.op == "index_div" or (readers[x] > 1 and x.args)
-                    self.known[x] = self.hold(value, x.dtype, own.count if own else 1) if shared else value
+                    self._define(x, lanes, is_shared=readers[x] > 1 and bool(x.args))
         return self.known[root]
+
+    def _define(self, x: Expr, lanes: Lanes | None, *, is_shared: bool) -> None:
+        own = lanes if lanes and lanes.axis in x.axes else None
+        value = self._compute(x, own)
+        is_held = is_shared or x.op == "index_div"
+        self.known[x] = self.hold(value, x.dtype, own.count if own else 1) if is_held else value
 
     def vector(self, root: Index, lanes: Lanes | None) -> Value:
         value = self.value(root, lanes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from ...symbolic import algebra as ix
@@ -124,7 +125,14 @@ class Epilogue:
         mapping = nests.at(self.kernel.domain, place)
         if not self.output.is_scratch:
             code.prefetch(self.output, scalar.substitute(self.kernel.address, mapping))
-        for load in scalar.loads(self.body):
-            is_gather = any(x.op in ("load", "result") for x in ix.walk(load.args[0]))
-            if load.axes == set(mapping) and not is_gather:
-                code.prefetch(load.data, scalar.substitute(load.args[0], mapping))
+        for load in self._streamed:
+            code.prefetch(load.data, scalar.substitute(load.args[0], mapping))
+
+    @cached_property
+    def _streamed(self) -> list[Expr]:
+        axes = set(nests.axes_among(nests.positions(self.kernel.domain)))
+        return [
+            load
+            for load in scalar.loads(self.body)
+            if load.axes == axes and not any(x.op in ("load", "result") for x in ix.walk(load.args[0]))
+        ]

@@ -110,9 +110,11 @@ def floor_divide(a: Value, b: Value, count: int) -> Value:
 
 
 def _call(op: str, dtype: str, *args: Value) -> Value:
-    return tvm.ir.Call(_operator(op), args, ret_ty=_type(dtype))
+    return _new_call(_type(dtype), _operator(op), args, None, (), None)
 
 
+# The Python constructor takes five times as long, over imports and conversions.
+_new_call = tvm.get_global_func("ir.Call")
 _operator = cache(tvm.ir.Op.get)
 
 

@@ -175,7 +175,7 @@ def substitutions(roots: Sequence[Index], mapping: Mapping[Expr, Index]) -> dict
     done: dict[Any, Any] = dict(mapping)
     for value in walk(*roots, into=lambda value: () if value in mapping else children(value)):
         if value not in mapping and value.op != "axis":
-            args = tuple(done.get(arg, arg) for arg in value.args)
+            args = tuple(map(done.get, value.args, value.args))
             if args != value.args:
                 done[value] = rebuild(value, args)
     return done
