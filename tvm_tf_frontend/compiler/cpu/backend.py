@@ -25,6 +25,7 @@ from .units import Unit
 
 # Each unit has a fixed cost. Threads and the cache repay it for this many kernels, or for one with an anchor.
 _KERNELS_WORTH_SPLITTING = 16
+_MOST_BRANCHES_TO_OPTIMISE = 500
 
 
 class CpuBackend:
@@ -69,7 +70,7 @@ class CpuBackend:
         return name
 
     def objects(self, host: Functions) -> Sequence[bytes]:
-        self._add_unit("host", self._lower_host, host)
+        self._add_unit("host", self._lower_host, host, is_optimised=_repays_optimising(host))
         return self.builder.objects(self._units) if self._is_split else [units.object_file(self._module())]
 
     def packed_module(self, others: Functions) -> tvm.runtime.Module | None:
@@ -111,7 +112,12 @@ class CpuBackend:
             self._add_unit(name, self._lower_general, group)
 
     def _add_unit(
-        self, name: str, lowering: Callable[[Functions], tvm.IRModule], functions: Functions
+        self,
+        name: str,
+        lowering: Callable[[Functions], tvm.IRModule],
+        functions: Functions,
+        *,
+        is_optimised: bool = True,
     ) -> None:
         """Its key is all of its TIR, in which a kernel's symbol stands for that kernel's content."""
         key = None
@@ -119,7 +125,11 @@ class CpuBackend:
             ordered = sorted(functions.items(), key=lambda item: item[0].name_hint)
             key = self.builder.key(name + tvm.ir.save_json(tvm.runtime.convert(ordered)))
         is_found = key and self.builder.find(key) is not None
-        self._start(Unit(name, key, None if is_found else self._lowered(lowering, functions)))
+        self._start(
+            Unit(
+                name, key, None if is_found else self._lowered(lowering, functions), is_optimised=is_optimised
+            )
+        )
 
     def _start(self, unit: Unit) -> None:
         self._units.append(unit)
@@ -161,6 +171,13 @@ class CpuBackend:
 
     def _bind_target(self) -> tvm.transform.Pass:
         return tirx.transform.BindTarget(self.target.with_host(self.target))
+
+
+def _repays_optimising(host: Functions) -> bool:
+    """LLVM takes five times as long over it then, which gains a few nanoseconds for each call of a kernel."""
+    found: list[tirx.Stmt] = []
+    tvm_ffi.structural_walk([f.body for f in host.values()], ((tirx.While, tirx.IfThenElse), found.append))
+    return len(found) <= _MOST_BRANCHES_TO_OPTIMISE and any(isinstance(x, tirx.While) for x in found)
 
 
 def _with_numpy_alignment(promise: tirx.AttrStmt) -> tirx.AttrStmt:

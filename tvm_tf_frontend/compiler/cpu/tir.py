@@ -56,17 +56,17 @@ def shuffle(vectors: Sequence[Value], picks: Sequence[int]) -> Value:
 
 
 def intrinsic(name: str, dtype: str, *args: Value) -> Value:
-    return _call("tirx.call_llvm_pure_intrin", dtype, _intrinsic_id(name), *args)
+    return call("tirx.call_llvm_pure_intrin", dtype, _intrinsic_id(name), *args)
 
 
 def prefetch(pointer: Value) -> Value:
     """For reading, into the level 2 cache."""
     options = (_immediate(number, "int32") for number in (0, 2, 1))
-    return _call("tirx.call_llvm_intrin", "void", _intrinsic_id("llvm.prefetch"), pointer, *options)
+    return call("tirx.call_llvm_intrin", "void", _intrinsic_id("llvm.prefetch"), pointer, *options)
 
 
 def reinterpret(value: Value, dtype: str) -> Value:
-    return _call("tirx.reinterpret", dtype, value)
+    return call("tirx.reinterpret", dtype, value)
 
 
 def opaque(index: Value) -> Value:
@@ -109,7 +109,7 @@ def floor_divide(a: Value, b: Value, count: int) -> Value:
     return tirx.Sub(tirx.Div(a, b), tirx.Cast(vector_type("int64", count), rounded_up))
 
 
-def _call(op: str, dtype: str, *args: Value) -> Value:
+def call(op: str, dtype: str, *args: Value) -> Value:
     return _new_call(_type(dtype), _operator(op), args, None, (), None)
 
 

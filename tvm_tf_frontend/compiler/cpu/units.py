@@ -46,6 +46,7 @@ class Unit:
     functions: tvm.IRModule | None
     # One line that is kept with the code.
     note: bytes = b""
+    is_optimised: bool = True
 
 
 def to_llvm(name: str, functions: tvm.IRModule, target: Target) -> tvm.runtime.Module:
@@ -117,7 +118,8 @@ class Builder:
         return self._opened
 
     def _build(self, unit: Unit) -> bytes:
-        code = object_file(to_llvm(unit.name, unit.functions, self._target))
+        target = self._target if unit.is_optimised else Target({**self._target.export(), "opt-level": 0})
+        code = object_file(to_llvm(unit.name, unit.functions, target))
         if unit.key:
             self._cache().put(unit.key, unit.note + b"\n" + code)
         return code

@@ -14,6 +14,7 @@ import tvm
 from tvm import tirx
 
 from ...tir.writer import Writer, buffer, int64
+from ..cpu import tir
 from ..cpu.code import ON_STACK, Register
 from ..cpu.tir import Value
 
@@ -21,7 +22,7 @@ OWNER, DATA, SLOT_WORDS = range(3)
 _REFERENCES = 0  # in an Object
 _INT64_ARRAY_ELEMENT = tirx.IntImm("int32", 17)  # TVM's kInt64ArrayElem
 _OK = tirx.IntImm("int32", 0)
-_POINTER = tvm.ir.PointerType(tvm.ir.PrimType("int8"), "global")
+_FAIL = tirx.Evaluate(tirx.tvm_throw_last_error())
 
 
 class Words(NamedTuple):
@@ -31,7 +32,7 @@ class Words(NamedTuple):
     first: int = 0
 
     def __call__(self, position: int = 0) -> Value:
-        return tvm.ir.Call("tirx.tvm_struct_get", self.place(position), ret_ty="int64")
+        return tir.call("tirx.tvm_struct_get", "int64", *self.place(position))
 
     def take(self, count: int) -> list[Value]:
         return [self(position) for position in range(count)]
@@ -48,7 +49,7 @@ class Words(NamedTuple):
 
 
 def pointer(address: Value) -> Value:
-    return tvm.ir.Call("tirx.reinterpret", [int64(address)], ret_ty=_POINTER)
+    return tir.call("tirx.reinterpret", "handle", int64(address))
 
 
 def offset(address: Value, size: int) -> Value:
@@ -90,7 +91,7 @@ class HostFunction(Writer):
     def set(self, words: Words, *values: Any) -> None:
         for position, value in enumerate(values):
             arguments = [*words.place(position), int64(value)]
-            self.add(tirx.Evaluate(tvm.ir.Call("tirx.tvm_struct_set", arguments, ret_ty="int32")))
+            self.add(tirx.Evaluate(tir.call("tirx.tvm_struct_set", "int32", *arguments)))
 
     def check(self, name: str, *arguments: Any) -> None:
         """Call a C function, and return if it fails."""
@@ -163,10 +164,10 @@ class HostFunction(Writer):
         self.add(tirx.Evaluate(call_c("int32", name, *arguments)))
 
     def _fail(self) -> None:
-        self.add(tirx.Evaluate(tirx.tvm_throw_last_error()))
+        self.add(_FAIL)
 
 
 def call_c(returns: str, name: str, *arguments: Any) -> Value:
     """Words are passed by their address."""
     given = (x.address if isinstance(x, Words) else int64(x) for x in arguments)
-    return tvm.ir.Call("tirx.call_extern", [tvm.ir.StringImm(name), *given], ret_ty=returns)
+    return tir.call("tirx.call_extern", returns, tvm.ir.StringImm(name), *given)
