@@ -104,7 +104,7 @@ def test_a_long_chain_of_diamonds_is_few_kernels(rng):
         return value
 
     compiled = build(function, [x])
-    assert len(compiled.kernels) <= 3
+    assert len(compiled.manifest.kernels) <= 3
     np.testing.assert_array_equal(load(compiled)(x), x)
 
 
