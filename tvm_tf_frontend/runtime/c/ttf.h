@@ -24,7 +24,6 @@ typedef enum { kDLCPU = 1, kDLCUDA = 2 } DLDeviceType;
 enum { kDLInt, kDLUInt, kDLFloat, kDLOpaqueHandle, kDLBfloat, kDLComplex, kDLBool };
 typedef struct { DLDeviceType device_type; int32_t device_id; } DLDevice;
 typedef struct { uint8_t code, bits; uint16_t lanes; } DLDataType;
-typedef struct { uint32_t major, minor; } DLPackVersion;
 typedef struct {
   void* data;
   DLDevice device;
@@ -33,6 +32,12 @@ typedef struct {
   int64_t *shape, *strides; /* Strides count elements. NULL means row-major. */
   uint64_t byte_offset;
 } DLTensor;
+#elif defined(DLPACK_VERSION) && DLPACK_VERSION < 80
+enum { kDLBool = 6 };
+#endif
+
+#ifndef DLPACK_MAJOR_VERSION /* A dlpack.h from before release 1 lacks these. */
+typedef struct { uint32_t major, minor; } DLPackVersion;
 typedef struct DLManagedTensorVersioned {
   DLPackVersion version;
   void* manager_ctx;
