@@ -95,6 +95,13 @@ static int find_signature(Call* call) {
   return fail(call, TTF_USAGE_ERROR, "The model has no signature called '%s'.", name), -1;
 }
 
+static bool has_fixed_size(const Spec* spec) {
+  for (int axis = 0; axis < spec->rank; axis++) {
+    if (spec->shape[axis] < 0) return false;
+  }
+  return spec->dtype.code != kDLOpaqueHandle;
+}
+
 static int check_request(Call* call, const Signature* signature) {
   const ttf_request* request = call->request;
   if (request->input_count != signature->inputs.count || request->output_count != signature->outputs.count) {
@@ -109,6 +116,13 @@ static int check_request(Call* call, const Signature* signature) {
   }
   for (int k = 0; k < signature->inputs.count; k++) {
     if (tensor_check(call, &signature->inputs.specs[k], &request->inputs[k], "input")) return -1;
+  }
+  for (int k = 0; request->buffers && k < signature->outputs.count; k++) {
+    const Spec* spec = &signature->outputs.specs[k];
+    if (request->buffers[k] && !has_fixed_size(spec)) {
+      return fail(call, TTF_USAGE_ERROR, "The output '%.*s' has no fixed size, so it cannot be copied to a buffer.",
+                  JSON_TEXT(spec->name));
+    }
   }
   return 0;
 }
