@@ -145,6 +145,7 @@ struct ttf_model {
   Value state;
   /* The fork in which a call holds the turn, or 0. A turn from before a fork is nobody's. */
   unsigned turn;
+  pthread_t turn_holder;
   Heap* heap;
   Call* idle;
 };

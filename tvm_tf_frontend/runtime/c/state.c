@@ -3,13 +3,22 @@
 
 enum { WAKE_EVERY = 10000000 };
 
+/* Whether this thread is in a callback of a call that has the turn, as a signal handler of Python's is. */
+static bool has_turn(ttf_model* model) {
+  lock();
+  bool has = model->turn == fork_count() && pthread_equal(model->turn_holder, pthread_self());
+  unlock();
+  return has;
+}
+
 int state_take_turn(Call* call) {
   ttf_model* model = call->model;
+  if (has_turn(model)) return fail(call, TTF_USAGE_ERROR, "The state cannot be changed from within a call of its model.");
   for (;;) {
     lock();
     if (model->turn == fork_count()) wait_for_change(WAKE_EVERY);
     bool is_free = model->turn != fork_count();
-    model->turn = fork_count();
+    if (is_free) model->turn = fork_count(), model->turn_holder = pthread_self();
     unlock();
     if (is_free) return 0;
     if (check_limits(call)) return -1;
@@ -72,7 +81,8 @@ static int visit(ttf_model* model, int index, DLManagedTensorVersioned** result,
   Call* call = call_begin(&request);
   if (!call) return out_of_memory(NULL);
   const Spec* spec = &model->variables.specs[index];
-  if ((value && tensor_check(call, spec, value, "variable")) || state_take_turn(call)) return call_end(call);
+  bool takes_turn = !result || !has_turn(model);
+  if ((value && tensor_check(call, spec, value, "variable")) || (takes_turn && state_take_turn(call))) return call_end(call);
   Value state = {0};
   if (!result && !value) {
     replace_state(call, state);
@@ -86,7 +96,7 @@ static int visit(ttf_model* model, int index, DLManagedTensorVersioned** result,
     }
   }
   ttf_release(call, &state);
-  state_end_turn(model);
+  if (takes_turn) state_end_turn(model);
   return call_end(call);
 }
 
