@@ -12,6 +12,8 @@ static int relay(const char* (*error)(void), int status) {
 
 /* The library stays loaded, since outputs that outlive its model need its code. */
 static int open_other(ttf_model** model, const ttf_options* given) {
+  uint64_t inode;
+  if (file_check(given->path, &inode)) return TTF_LOAD_ERROR;
   char* path = realpath(given->path, NULL); /* or dlopen would search for it */
   void* library = path ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : NULL;
   const char* problem = !path ? "there is no such file" : !library ? dlerror() : NULL;

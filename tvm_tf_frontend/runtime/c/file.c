@@ -26,14 +26,17 @@ const char* file_path(void) {
   return dladdr(&identity, &library) ? library.dli_fname : "";
 }
 
-/* On loading, since the path may name another file, or none, by the time that a model is opened. */
-__attribute__((constructor)) static void map_file(void) {
-  int file = open(file_path(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) return;
-  void* mapped = fstat(file, &identity) ? MAP_FAILED : mmap(NULL, identity.st_size, PROT_READ, MAP_SHARED, file, 0);
-  content = mapped == MAP_FAILED ? NULL : mapped;
+/* NULL if it cannot be read. Without O_NONBLOCK, opening a pipe would wait for its writer. */
+static const char* map_file(const char* path, struct stat* status) {
+  int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file < 0) return NULL;
+  void* mapped = fstat(file, status) ? MAP_FAILED : mmap(NULL, status->st_size, PROT_READ, MAP_SHARED, file, 0);
   close(file);
+  return mapped == MAP_FAILED ? NULL : mapped;
 }
+
+/* On loading, since the path may name another file, or none, by the time that a model is opened. */
+__attribute__((constructor)) static void map_own_file(void) { content = map_file(file_path(), &identity); }
 
 /* At exit, other threads may still be running a model. */
 void file_unmap_unless(bool is_used) {
@@ -58,7 +61,7 @@ static bool holds_this_code(void) {
 }
 
 /* zlib's CRC-32, sixteen bytes at a time. Pages are given back as it goes: a model may never need some of them. */
-static uint32_t checksum(size_t size) {
+static uint32_t checksum(const char* mapped, size_t size) {
   uint32_t table[16][256], crc = ~0u;
   for (uint32_t byte = 0; byte < 256; byte++) {
     uint32_t value = byte;
@@ -67,32 +70,47 @@ static uint32_t checksum(size_t size) {
       table[bit / 8][byte] = value;
     }
   }
-  const uint8_t* bytes = (const uint8_t*)content;
+  const uint8_t* bytes = (const uint8_t*)mapped;
   size_t at = 0;
   while (at + 16 <= size) {
     uint32_t next = 0;
 #pragma GCC unroll 16
     for (int k = 15; k >= 0; k--) next ^= table[15 - k][bytes[at + k] ^ (k < 4 ? crc >> 8 * k & 0xFF : 0)];
     crc = next, at += 16;
-    if (at % WINDOW == 0) madvise((void*)(content + at - WINDOW), WINDOW, MADV_DONTNEED);
+    if (at % WINDOW == 0) madvise((void*)(mapped + at - WINDOW), WINDOW, MADV_DONTNEED);
   }
   for (; at < size; at++) crc = table[0][(crc ^ bytes[at]) & 0xFF] ^ crc >> 8;
   return ~crc;
+}
+
+static int read_footer(Footer* footer, const char* path, const char* mapped, size_t size, bool is_trusted) {
+  if (!mapped || size < sizeof *footer) return fail(NULL, TTF_LOAD_ERROR, "Cannot read %s.", path);
+  memcpy(footer, mapped + size - sizeof *footer, sizeof *footer);
+  if (memcmp(footer->magic, "TVM-TF\r\n", sizeof footer->magic)) {
+    return fail(NULL, TTF_LOAD_ERROR, "%s has no manifest: it is truncated, stripped, or not a model.", path);
+  }
+  if (!is_trusted && checksum(mapped, size - sizeof *footer + offsetof(Footer, checksum)) != footer->checksum) {
+    return fail(NULL, TTF_LOAD_ERROR, "%s is damaged: its checksum does not match.", path);
+  }
+  return 0;
+}
+
+int file_check(const char* path, uint64_t* inode) {
+  Footer footer;
+  struct stat other = {0};
+  const char* mapped = map_file(path, &other);
+  int status = read_footer(&footer, path, mapped, other.st_size, false);
+  if (mapped) munmap((void*)mapped, other.st_size);
+  *inode = other.st_ino;
+  return status;
 }
 
 /* The caller frees the manifest. */
 int file_read(const char** manifest, const char** base) {
   Footer footer;
   size_t size = identity.st_size;
-  if (!content || size < sizeof footer) return fail(NULL, TTF_LOAD_ERROR, "Cannot read %s.", file_path());
-  memcpy(&footer, content + size - sizeof footer, sizeof footer);
-  if (memcmp(footer.magic, "TVM-TF\r\n", sizeof footer.magic)) {
-    return fail(NULL, TTF_LOAD_ERROR, "%s has no manifest: it is truncated or stripped.", file_path());
-  }
+  if (read_footer(&footer, file_path(), content, size, is_checked)) return TTF_LOAD_ERROR;
   if (!holds_this_code()) return fail(NULL, TTF_LOAD_ERROR, "%s was replaced while it was being loaded.", file_path());
-  if (!is_checked && checksum(size - sizeof footer + offsetof(Footer, checksum)) != footer.checksum) {
-    return fail(NULL, TTF_LOAD_ERROR, "%s is damaged: its checksum does not match.", file_path());
-  }
   is_checked = true;
   *base = content;
   *manifest = strndup(content + size - sizeof footer - footer.manifest_size, footer.manifest_size);

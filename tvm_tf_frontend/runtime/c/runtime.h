@@ -84,6 +84,8 @@ int json_length(Json string);
 #define JSON_TEXT(string) json_length(string), (string) + 1
 
 int file_read(const char** manifest, const char** base);
+/* Check another model's file before any of its code runs. */
+int file_check(const char* path, uint64_t* inode);
 const char* file_path(void);
 bool file_is(const char* path);
 void file_unmap_unless(bool is_used);
