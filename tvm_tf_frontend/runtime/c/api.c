@@ -10,12 +10,24 @@ static int relay(const char* (*error)(void), int status) {
   return status && error != last_error ? fail(NULL, status, "%s", error()) : status;
 }
 
+/* dlopen answers a path that it has seen with the old library, even if the file has been replaced. So such a path is
+ * spelled another way: after the file's inode in binary, written with "/" and "./". */
+static void* load_library(const char* path, uint64_t inode) {
+  void* earlier = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
+  if (!earlier) return dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  dlclose(earlier);
+  char spelled[2 * 64 + 2 + strlen(path)], *end = stpcpy(spelled, "/");
+  for (; inode; inode >>= 1) end = stpcpy(end, inode & 1 ? "./" : "/");
+  strcpy(end, path);
+  return dlopen(spelled, RTLD_NOW | RTLD_LOCAL);
+}
+
 /* The library stays loaded, since outputs that outlive its model need its code. */
 static int open_other(ttf_model** model, const ttf_options* given) {
   uint64_t inode;
   if (file_check(given->path, &inode)) return TTF_LOAD_ERROR;
   char* path = realpath(given->path, NULL); /* or dlopen would search for it */
-  void* library = path ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : NULL;
+  void* library = path ? load_library(path, inode) : NULL;
   const char* problem = !path ? "there is no such file" : !library ? dlerror() : NULL;
   free(path);
   int (*open_with)(ttf_model**, const ttf_options*) = library ? dlsym(library, "ttf_open_with") : NULL;
