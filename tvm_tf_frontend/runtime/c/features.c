@@ -31,7 +31,8 @@ static const struct Feature {
 static unsigned saved_registers(void) {
   unsigned out[4], saved = 0;
   __cpuid(1, out[EAX], out[EBX], out[ECX], out[EDX]);
-  if (out[ECX] & bit_OSXSAVE) __asm__("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+  /* Without volatile, the compiler moves it before the test. */
+  if (out[ECX] & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
   return saved;
 }
 
