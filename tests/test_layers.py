@@ -13,6 +13,7 @@ ROOT = Path(tvm_tf_frontend.__file__).parent
 LAYERS = [
     "errors",
     "runtime",
+    "packaging",
     "graph",
     "tf",
     "tir",
@@ -28,6 +29,7 @@ LAYERS = [
 # What a layer must not import, beyond the layers after it.
 FORBIDDEN = {
     "runtime": {"tvm"},
+    "packaging": {"tvm", "tvm_ffi"},
     "graph": {"tvm", "tvm_ffi", "runtime"},
     "compiler": {"graph", "tf", "rules", "convert"},
 }

@@ -65,7 +65,7 @@ def counter(folder):
 
 @contextmanager
 def unopened(compiler=None):
-    """What is compiled meanwhile is not loaded. A sanitizer would end a process that did not start with it."""
+    """Compile without loading. A sanitizer would end a process that did not start with it."""
     environment = mock.patch.dict(os.environ, {"CC": compiler} if compiler else {})
     with environment, mock.patch("tvm_tf_frontend.runtime.model.why_not_here", lambda _: "it is only saved"):
         yield

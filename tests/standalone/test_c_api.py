@@ -73,7 +73,7 @@ def test_two_models_that_are_both_linked(models, tmp_path):
 
 
 def sanitizer_launcher(compiler, folder):
-    """What to start a program with. A kernel that randomises many bits of addresses defeats older sanitizers."""
+    """What to start a program with. Older sanitizers fail where addresses have many random bits."""
     launcher = ["setarch", platform.machine(), "-R"]
     empty = [*compiler, "-xc", "-", "-o", folder / "empty"]
     if not subprocess.run(empty, input=b"int main(void) {}", capture_output=True).returncode:

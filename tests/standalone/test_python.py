@@ -15,7 +15,8 @@ X, SCALE = np.ones([160, WIDTH], "float32"), np.ones(160, "float32")
 PROLOGUE = f"""
         import os, signal, sys, threading, time
         import numpy as np, tvm_tf_frontend as ttf
-        counter, recurrent = (ttf.load(f"{{sys.argv[1]}}/{{x}}.so", threads=3) for x in ("counter", "recurrent"))
+        counter = ttf.load(sys.argv[1] + "/counter.so", threads=3)
+        recurrent = ttf.load(sys.argv[1] + "/recurrent.so", threads=3)
         FOR_EVER, x, scale = {FOR_EVER}, np.ones([160, {WIDTH}], "float32"), np.ones(160, "float32")
         signal.alarm(100)
 """

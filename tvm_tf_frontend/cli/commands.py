@@ -13,7 +13,7 @@ from typer import Argument, Exit, Option, Typer
 from .. import __version__
 from ..errors import UnsupportedError, UsageError
 from . import terminal
-from .options import BuildOptions, ModelOptions, Threads
+from .options import BuildOptions, ModelOptions, Threads, WheelOptions
 from .reports import Report
 
 EXIT_MISMATCH = 1
@@ -37,6 +37,8 @@ Data = Annotated[Path | None, Option(metavar="IN.npz", help="Input arrays by nam
 
 class Emit(StrEnum):
     library = "library"
+    header = "header"
+    wheel = "wheel"
     relax = "relax"
     graphdef = "graphdef"
 
@@ -99,11 +101,18 @@ def inspect_model(model: SourceOrLibrary, options: ModelOptions, as_json: Json =
 @command("compile")
 def compile_model(
     model: Source,
-    output: Annotated[Path, Option("--output", "-o", metavar="OUT.so", help="The file to write.")],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="OUT.so", help="The file to write, or a wheel's folder.")
+    ],
     options: ModelOptions,
     build: BuildOptions,
+    wheel: WheelOptions,
     emit: Annotated[
-        Emit, Option(help="A library, the Relax module as text or .json, or the graph as .pb or .pbtxt.")
+        Emit,
+        Option(
+            help="A library, its C header, a wheel, the Relax module as text or .json, or the graph as "
+            ".pb or .pbtxt. For a header or a wheel, MODEL may be a compiled library."
+        ),
     ] = Emit.library,
     as_json: Json = False,
 ) -> None:
@@ -111,7 +120,7 @@ def compile_model(
     with terminal.working() as announce:
         from . import compiling
 
-        report = compiling.compile_to(output, emit.value, model, options, build, announce)
+        report = compiling.compile_to(output, emit.value, model, options, build, wheel, announce)
     _finish(report, as_json, compiling.show)
 
 

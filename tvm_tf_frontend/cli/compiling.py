@@ -4,34 +4,52 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..runtime.files import atomic_writer
+from ..errors import UsageError
+from ..packaging.header import header_text
+from ..packaging.wheel import DEFAULT_VERSION, check_name, write_wheel
+from ..runtime.files import atomic_writer, check_writable
+from ..runtime.library import Library, is_library
 from . import steps
-from .options import BuildOptions, ModelOptions
+from .options import BuildOptions, ModelOptions, WheelOptions
 from .reports import Report, interface_report, show_tensors
 from .terminal import Announce, say, size_text
 
 
 def compile_to(
-    output: Path, emit: str, path: Path, options: ModelOptions, build: BuildOptions, announce: Announce
+    output: Path,
+    emit: str,
+    path: Path,
+    options: ModelOptions,
+    build: BuildOptions,
+    wheel: WheelOptions,
+    announce: Announce,
 ) -> Report:
     started = time.perf_counter()
-    steps.check_destination(output, path)
-    if emit == "library":
-        steps.check_target(build)
-    source = steps.load_source(path, options, announce)[1]
+    name, version = wheel.name or "", wheel.wheel_version or DEFAULT_VERSION
+    if emit == "wheel":
+        _prepare_wheel(output, name, version)
+    elif wheel != WheelOptions():
+        raise UsageError("--name and --wheel-version are for --emit wheel.")
+    else:
+        steps.check_destination(output, path)
     report: Report = {}
     if emit == "graphdef":
+        source = steps.load_source(path, options, announce)[1]
         _write(output, _graph_def_bytes(source, as_text=output.suffix == ".pbtxt"))
+    elif emit == "relax":
+        module = _convert(path, options, announce)
+        _write(output, _relax_text(module, as_json=output.suffix == ".json").encode())
     else:
-        module = steps.convert_source(source, options, announce)
-        del source  # The module has its own copy of the weights.
-        if emit == "relax":
-            _write(output, _relax_text(module, as_json=output.suffix == ".json").encode())
+        is_compiled = emit != "library" and is_library(path)
+        library = _read(path, options, build) if is_compiled else _compile(path, options, build, announce)
+        announce(f"Writing {output}")
+        if emit == "wheel":
+            output = write_wheel(library, output, name, version)
+        elif emit == "header":
+            _write(output, header_text(library.manifest).encode())
         else:
-            model = steps.build_module(module, build, announce)
-            announce(f"Writing {output}")
-            model.save(output)
-            report = interface_report(model.manifest.interface) | {"target": model.manifest.target}
+            library.write(output)
+        report = interface_report(library.manifest.interface) | {"target": library.manifest.target}
     seconds = round(time.perf_counter() - started, 2)
     return {"path": str(output), "emit": emit, "bytes": output.stat().st_size, "seconds": seconds} | report
 
@@ -39,6 +57,35 @@ def compile_to(
 def show(report: Report) -> None:
     say(f"Wrote {report['path']} ({size_text(report['bytes'])}) in {report['seconds']:.1f} s.", "green")
     show_tensors(report)
+
+
+def _prepare_wheel(folder: Path, name: str, version: str) -> None:
+    if not name:
+        raise UsageError("--emit wheel needs the name of the package, as in --name my_model.")
+    check_name(name, version)
+    try:
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot make the folder {str(folder)!r} for the wheel: {error.strerror}."
+        ) from error
+    check_writable(folder / f"{name}.whl")
+
+
+def _convert(path: Path, options: ModelOptions, announce: Announce) -> Any:
+    """The source is dropped, since the module has its own copy of the weights."""
+    return steps.convert_source(steps.load_source(path, options, announce)[1], options, announce)
+
+
+def _compile(path: Path, options: ModelOptions, build: BuildOptions, announce: Announce) -> Library:
+    steps.check_target(build)
+    return steps.build_module(_convert(path, options, announce), build, announce)._library
+
+
+def _read(path: Path, options: ModelOptions, build: BuildOptions) -> Library:
+    if (options, build) != (ModelOptions(), BuildOptions()):
+        raise UsageError(f"'{path}' is compiled already, so it takes no options for the model or the target.")
+    return Library.read(path)
 
 
 def _graph_def_bytes(source: Any, as_text: bool) -> bytes:

@@ -107,6 +107,17 @@ class BuildOptions:
     fast_math: Annotated[bool, _build_option("--fast-math", help="Let a GPU approximate functions.")] = False
 
 
+@dataclass
+class WheelOptions:
+    name: Annotated[
+        str | None,
+        Option("--name", metavar="NAME", help="The package that a wheel installs.", show_default=False),
+    ] = None
+    wheel_version: Annotated[
+        str | None, Option(metavar="VERSION", help="A wheel's version.", show_default="1.0")
+    ] = None
+
+
 def parse_shapes(texts: Iterable[str]) -> list[tuple[str, Dims | None]]:
     return _items(texts, _SHAPE_ITEM, "shapes", "'x:[1,?,3] y:[]'")
 

@@ -100,11 +100,15 @@ class Library:
 
     def write(self, path: Path) -> None:
         with atomic_writer(path) as file:
-            checksum = 0
-            for part in self._parts(self.code):
-                file.write(part)
-                checksum = zlib.crc32(part, checksum)
-            file.write(_SEAL.pack(checksum, FORMAT, _MAGIC))
+            file.writelines(self.chunks())
+
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        """The saved file. The weights are not copied."""
+        checksum = 0
+        for part in self._parts(self.code):
+            yield part
+            checksum = zlib.crc32(part, checksum)
+        yield _SEAL.pack(checksum, FORMAT, _MAGIC)
 
     def _parts(self, code: bytes) -> Iterator[bytes | memoryview]:
         yield code

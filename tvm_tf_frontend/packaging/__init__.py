@@ -1,0 +1,1 @@
+"""What ships with a compiled library: a C header, or a wheel."""
