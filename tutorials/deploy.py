@@ -1,4 +1,4 @@
-"""Compile a SavedModel to one file, and run that without TensorFlow: from Python, then from C++."""
+"""Compile a SavedModel to one file, and run that without TensorFlow: from Python, as a wheel, and from C."""
 
 import shutil
 import subprocess
@@ -8,8 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-import tvm
-import tvm_ffi
 
 import tvm_tf_frontend as ttf
 
@@ -24,46 +22,57 @@ class Classifier(tf.Module):
         return {"scores": tf.nn.softmax(tf.nn.relu(features @ self.hidden) @ self.last)}
 
 
-def numbers_printed_by(*command):
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return np.array(output.split(), np.float32)
+def run(*command):
+    return subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def check(who, printed):
+    np.testing.assert_allclose(np.array(printed.split(), np.float32), expected, rtol=1e-3)
+    print(f"{who} gives TensorFlow's answer.")
 
 
 scratch = tempfile.TemporaryDirectory()
-saved_model, library, program = (
-    Path(scratch.name, name) for name in ("saved_model", "model.so", "run_model")
-)
+folder = Path(scratch.name)
 classifier = Classifier()
-tf.saved_model.save(classifier, saved_model, signatures=classifier.classify)
+tf.saved_model.save(classifier, folder / "saved_model", signatures=classifier.classify)
 expected = classifier.classify([[0.5, -1.0, 2.0, 0.25]])["scores"][0]
 
-# 1. Compile. The command `tvm-tf compile saved_model -o model.so --shape 'features:[1,4]'` does the same.
+# 1. Compile. The command `tvm-tf compile saved_model -o libmodel.so` does the same.
 #    The default target is this very CPU. For other machines, name a level: target="x86-64-v3".
-ttf.compile(saved_model, shape={"features": [1, 4]}).save(library)
+model = ttf.compile(folder / "saved_model")
+model.save(folder / "libmodel.so")
 
 # 2. Run it from a Python that never imports TensorFlow.
 SERVE = """
 import sys
 import tvm_tf_frontend as ttf
 
-model = ttf.load(sys.argv[1])
+model = ttf.load("libmodel.so")
 print(*model.run({"features": [[0.5, -1.0, 2.0, 0.25]]})["scores"][0])
 assert "tensorflow" not in sys.modules
 """
-np.testing.assert_allclose(numbers_printed_by(sys.executable, "-c", SERVE, library), expected, rtol=1e-3)
-print("Python, without TensorFlow, gives TensorFlow's answer.")
+check("Python, without TensorFlow,", run(sys.executable, "-c", SERVE))
 
-# 3. Run it from C++, which needs only TVM's runtime libraries.
-if not shutil.which("c++"):
-    print("There is no C++ compiler here, so the last step is left out.")
+if not model.manifest.is_native:
+    print("The wheel and the C API need Linux and a C compiler, so they are left out.")
     sys.exit()
-runtime, ffi = Path(tvm.__file__).parent, Path(tvm_ffi.__file__).parent
-source = Path(__file__).with_name("run_model.cc")
-folders = [f"-L{root}/lib" for root in (runtime, ffi)] + [f"-Wl,-rpath,{runtime}/lib:{ffi}/lib"]
-flags = [f"-I{ffi}/include", *folders]
-libraries = ["-Wl,--no-as-needed", "-ltvm_ffi", "-ltvm_runtime", "-ltvm_runtime_extra"]
-subprocess.run(["c++", "-std=c++17", source, "-o", program, *flags, *libraries], check=True)
-np.testing.assert_allclose(
-    numbers_printed_by(program, library, "0.5", "-1", "2", "0.25"), expected, rtol=1e-3
-)
-print("C++ gives TensorFlow's answer.")
+TVM_TF = sys.executable, "-m", "tvm_tf_frontend"
+
+# 3. Make a wheel, which needs only NumPy. `pip install` would unpack it in just this way.
+run(*TVM_TF, "compile", "libmodel.so", "--emit", "wheel", "--name", "my_model", "-o", "dist")
+(wheel,) = folder.glob("dist/*.whl")
+shutil.unpack_archive(wheel, folder, "zip")
+USE_WHEEL = """
+import sys
+import my_model
+
+print(*my_model.load()([[0.5, -1.0, 2.0, 0.25]])[0])
+assert "tvm_tf_frontend" not in sys.modules
+"""
+check(wheel.name, run(sys.executable, "-c", USE_WHEEL))
+
+# 4. Run it from C, which needs only the library. The header begins with the model's inputs and outputs.
+run(*TVM_TF, "compile", "libmodel.so", "--emit", "header", "-o", "model.h")
+source = Path(__file__).resolve().with_name("run_model.c")
+run("cc", source, "-I.", "-L.", "-lmodel", "-Wl,-rpath,$ORIGIN", "-o", "run_model")
+check("C", run("./run_model"))
