@@ -1,12 +1,8 @@
 """Compile models into a folder that runs by itself: `python -m benchmarks.gpu.bundle FOLDER`."""
 
 import argparse
-import importlib.metadata
-import importlib.util
 import lzma
 import shutil
-import subprocess
-import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -14,14 +10,10 @@ from typing import Any
 import numpy as np
 
 import tvm_tf_frontend as ttf
-from tvm_tf_frontend.compiler.cuda import toolkit
 
 from .. import workloads
 from ..workloads import Workload, normal
 
-THIS_PYTHON = "{}.{}".format(*sys.version_info)
-# What the runtime imports, NumPy aside: each distribution's module.
-_PACKAGES = {"apache-tvm-ffi": "tvm_ffi", "ml_dtypes": "ml_dtypes", "typing_extensions": "typing_extensions"}
 _PERIOD = 31
 
 
@@ -83,58 +75,24 @@ def add_model(folder: Path, name: str, arch: str) -> None:
         library.unlink()
 
 
-def add_runtime(folder: Path, python: str) -> None:
-    """Everything that `run.py` imports or loads, but for NumPy and NVIDIA's driver."""
-    ours, tvm = _home("tvm_tf_frontend"), _home("tvm")
-    wanted = [Path(__file__).with_name(name) for name in ("run.py", "peers.py")]
-    copies = {path: path.name for path in wanted}
-    copies |= {ours / name: f"tvm_tf_frontend/{name}" for name in ("__init__.py", "errors.py", "runtime")}
-    libraries = [f"lib/libtvm_runtime{part}.so" for part in ("", "_extra", "_cuda")]
-    copies |= {tvm / name: f"tvm/{name}" for name in ("_version.py", *libraries)}
-    cudart = toolkit.find().runtime
-    copies[cudart] = f"nvidia/cu13/lib/{cudart.name}"
-    if python == THIS_PYTHON:
-        for distribution, module in _PACKAGES.items():
-            records = importlib.metadata.distribution(distribution)
-            about = next(records.locate_file(file) for file in records.files or () if file.name == "RECORD")
-            copies |= {path: path.name for path in (_home(module), Path(str(about)).parent)}
-    else:
-        pins = [f"{name}=={importlib.metadata.version(name)}" for name in _PACKAGES]
-        options = [
-            "--quiet",
-            "--no-deps",
-            "--no-compile",
-            "--only-binary=:all:",
-            f"--python-version={python}",
-        ]
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", *options, f"--target={folder}", *pins], check=True
-        )
-    for source, name in copies.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if source.is_dir():
-            shutil.copytree(
-                source, folder / name, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
-            )
-        else:
-            shutil.copy(source, folder / name)
-    (folder / "tvm" / "__init__.py").touch()
-
-
-def _home(module: str) -> Path:
-    spec = importlib.util.find_spec(module)
-    assert spec and spec.origin
-    return Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+def add_runtime(folder: Path) -> None:
+    """Everything that `run.py` imports, but for NumPy. Each model carries the rest."""
+    ours, copy = Path(ttf.__file__).parent, folder / "tvm_tf_frontend"
+    needless = shutil.ignore_patterns("__pycache__", "c", "vm")
+    shutil.copytree(ours / "runtime", copy / "runtime", ignore=needless, dirs_exist_ok=True)
+    for name in ("__init__.py", "errors.py"):
+        shutil.copy(ours / name, copy)
+    for name in ("run.py", "peers.py"):
+        shutil.copy(Path(__file__).with_name(name), folder)
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--arch", default="sm_90")
-    parser.add_argument("--python", default=THIS_PYTHON, help="the GPU machine's version, such as 3.12")
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     options = parser.parse_args(arguments)
-    add_runtime(options.folder, options.python)
+    add_runtime(options.folder)
     for name in options.models:
         add_model(options.folder, name, options.arch)
     size = sum(path.stat().st_size for path in options.folder.rglob("*") if path.is_file())

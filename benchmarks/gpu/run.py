@@ -1,6 +1,7 @@
 """Check a bundle's models against TensorFlow's recorded outputs, and time them. Needs only NumPy."""
 
 import argparse
+import ctypes
 import lzma
 import statistics
 import sys
@@ -8,15 +9,39 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import tvm_ffi
 
 import tvm_tf_frontend as ttf
-from tvm_tf_frontend.runtime.vm import tensors
+from tvm_tf_frontend.runtime.native import gpu
 
 # The greatest error allowed, as a fraction of an output's largest element.
 TOLERANCE = {"float32": 1e-3, "float16": 3e-2}
+
+
+class OnGpu:
+    """An array's copy on the GPU, as a DLPack tensor. It lasts as long as the process."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array, self._address = np.ascontiguousarray(array), ctypes.c_void_p()
+        driver, context, size = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_size_t(array.nbytes)
+        if status := (
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+            or driver.cuCtxSetCurrent(context)
+            or driver.cuMemAlloc_v2(ctypes.byref(self._address), size)
+            or driver.cuMemcpyHtoD_v2(self._address, ctypes.c_void_p(self._array.ctypes.data), size)
+        ):
+            raise ttf.RunError(f"An input could not be copied to the GPU: CUDA error {status}.")
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return gpu.CUDA
+
+    def __dlpack__(self, stream: Any = None) -> Any:
+        capsule = self._array.__dlpack__()
+        tensor = gpu.tensor_in(capsule)
+        tensor.data, tensor.device_type = self._address.value, self.__dlpack_device__()[0]
+        return capsule
 
 
 def milliseconds(call: Callable[[], object], repeat: int) -> float:
@@ -48,13 +73,13 @@ def check(packed: Path, options: argparse.Namespace) -> bool:
     name, precision = packed.name.split(".")[:2]
     model, arrays = load(packed), list(np.load(packed.with_name(f"{name}.npz")).values())
     feeds = {spec.name: array for spec, array in zip(model.inputs, arrays, strict=False)}
-    # Twice, since the second run replays the graph that the first captured.
+    # Twice, since the second run replays the graph that the first recorded.
     runs = [model.run(feeds).values() for _ in range(2)]
     worst = max(error(*pair) for run in runs for pair in zip(run, arrays[len(feeds) :], strict=True))
     passed = worst <= TOLERANCE[precision]
     times = {}
     if options.repeat:
-        on_gpu = [tensors.from_numpy(array, tvm_ffi.device("cuda", 0)) for array in feeds.values()]
+        on_gpu = [*map(OnGpu, feeds.values())]
         times["ours"] = milliseconds(lambda: model(*on_gpu), options.repeat)
         times["ours from NumPy"] = milliseconds(lambda: model.run(feeds), options.repeat)
     if options.repeat and options.peers:

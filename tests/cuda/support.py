@@ -7,7 +7,9 @@ from unittest import mock
 import pytest
 
 import tvm_tf_frontend as ttf
+from tvm_tf_frontend.compiler import pipeline
 from tvm_tf_frontend.compiler.cuda import toolkit
+from tvm_tf_frontend.compiler.importer.objects import NeedsTheVm
 from tvm_tf_frontend.runtime.machine import why_no_gpu
 
 from ..compiler.support import module
@@ -36,6 +38,11 @@ def gpu():
             "there is no GPU, and CUDA's own runtime is loaded, so the emulator cannot stand in for it"
         )
     return emulator.plugged_in()
+
+
+def on_the_vm():
+    """A context in which every module is left to the VM, as one that calls a packed function is."""
+    return mock.patch.object(pipeline, "import_program", side_effect=NeedsTheVm("a test asks for it"))
 
 
 @contextmanager

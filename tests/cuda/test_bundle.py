@@ -7,6 +7,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from . import emulator
+
 
 @pytest.fixture(scope="module")
 def scripts():
@@ -35,9 +37,14 @@ def test_the_runner_tells_right_from_wrong(scripts, folder, tmp_path, capsys):
 def test_a_bundle_needs_only_numpy(device, folder, tmp_path):
     for path in Path(np.__file__).parents[1].glob("numpy*"):
         (tmp_path / path.name).symlink_to(path)
-    command = [sys.executable, "-S", folder / "run.py", "--repeat=0"]
-    done = subprocess.run(
-        command, env={**os.environ, "PYTHONPATH": str(tmp_path)}, capture_output=True, text=True
-    )
-    # The emulator does not reach into another process.
-    assert ("right" in done.stdout) if device is None else ("no GPU" in done.stderr), done.stderr
+
+    def run(preamble):
+        script = f"{preamble}import runpy; runpy.run_path({str(folder / 'run.py')!r}, run_name='__main__')"
+        command = [sys.executable, "-S", "-c", script, "--repeat=1"]
+        environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+        return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+    done = run(emulator.preamble() if device else "")
+    assert "right" in done.stdout, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert device is None or "no GPU" in run("").stderr

@@ -48,6 +48,16 @@ def test_a_missing_barrier_gives_nan(faulty):
     assert np.isnan(faulty(np.full(64, len(FAULTS), "float32"))).any()
 
 
+def test_a_tensor_is_bounded_by_its_shape_and_not_by_its_block(device, monkeypatch):
+    if device is None:
+        pytest.skip("a real GPU is present")
+    source = Unit.source
+    monkeypatch.setattr(Unit, "source", lambda unit: source(unit).replace("  for (", "out1[5] = 0; for (", 1))
+    model = ttf.build(module(lambda _, x: op.negative(x), [np.zeros(5, "float32")]), "cuda")
+    with pytest.raises(ttf.RunError, match="element 5 of 5"):
+        model(np.zeros(5, "float32"))
+
+
 def test_the_host_cannot_read_device_memory(faulty):
     program = (
         "import ctypes, resource\n"

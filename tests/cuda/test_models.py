@@ -1,15 +1,21 @@
 """Whole models on the GPU: control flow, state, errors, graphs, and what crosses to the host."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import tensorflow as tf
 import tvm
+from tvm import relax
 
 import tvm_tf_frontend as ttf
+from tvm_tf_frontend.runtime.interface import ATTRIBUTE, Interface, Signature, TensorSpec
+from tvm_tf_frontend.runtime.native import gpu
+from tvm_tf_frontend.runtime.vm import libraries
 
 from ..ops.harness import assert_same, floats, seed
+from .support import on_the_vm
 
 seed(__name__)
 WEIGHTS = floats(8, 8, low=-0.5, high=0.5)
@@ -72,6 +78,18 @@ def test_each_call_of_a_fixed_model_sees_its_own_inputs(model):
         check(model, fixed, floats(6, 8), ROWS)
 
 
+def test_a_native_model_asks_nothing_of_tvm(model, monkeypatch):
+    monkeypatch.delattr(libraries, "open_cuda")
+    assert model.manifest.is_native
+    assert model.manifest.machine.why_not_here(is_native=True) is None
+
+
+def test_threads_may_call_at_once(model):
+    inputs = [floats(6, 8) for _ in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_same([*pool.map(lambda x: model(x, ROWS), inputs)], [fixed(x, ROWS).numpy() for x in inputs])
+
+
 def test_a_fixed_model_replays_as_a_graph(model, counters):
     model(floats(6, 8), ROWS)
     counters.launches = counters.replays = 0
@@ -113,12 +131,130 @@ def test_a_counted_loop_reads_nothing_back(loop, counters):
 
 def test_tensors_on_the_gpu_stay_there(loop, device):
     x = floats(4, 8)
-    on_gpu = tvm.runtime.tensor(x, tvm.cuda())
+    given = on_gpu(x)
     crossings = device and (device.uploads, device.downloads)
-    result = loop(on_gpu)
+    result = loop(given)
     assert crossings == (device and (device.uploads, device.downloads))
     assert result.device == tvm.cuda()
     assert_same([tvm.runtime.from_dlpack(result).numpy()], [recurrent(x).numpy()])
+
+
+def on_gpu(array):
+    return tvm.runtime.tensor(array, tvm.cuda())
+
+
+def test_a_result_on_the_gpu_outlives_its_model(model):
+    x, other = floats(6, 8), pickle.loads(pickle.dumps(model))
+    result = other(on_gpu(x), ROWS)
+    shared = tvm.runtime.from_dlpack(result)
+    check(other, fixed, floats(6, 8), ROWS)
+    expected = fixed(x, ROWS).numpy()
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    assert_same([result.numpy(), np.from_dlpack(result, device="cpu")], [expected] * 2)
+    del other, result
+    assert_same([shared.numpy()], [expected])
+
+
+def test_a_result_on_the_gpu_feeds_a_model(loop):
+    for x in (floats(3, 8), floats(0, 8)):
+        assert_same([loop(loop(on_gpu(x))).numpy()], [recurrent(recurrent(x)).numpy()])
+
+
+@pytest.mark.parametrize(
+    ("array", "words"), [(floats(6, 8, dtype="float64"), "is float64"), (floats(5, 8), "dim 0 is 5")]
+)
+def test_a_wrong_tensor_on_the_gpu_is_refused(model, array, words):
+    with pytest.raises(ttf.UsageError, match=words):
+        model(on_gpu(array), ROWS)
+
+
+def test_scalars_and_other_dtypes_stay_on_the_gpu(device):
+    @traced(tf.TensorSpec([]), tf.TensorSpec([3], tf.bfloat16))
+    def function(x, y):
+        return x, y + y, x > 0, tf.complex(x, -x)
+
+    model, inputs = ttf.compile(function, target="cuda"), (floats(), floats(3, dtype="bfloat16"))
+    results = model(*map(on_gpu, inputs))
+    results = model(results[0], results[1])
+    expected = function(*function(*inputs)[:2])
+    assert_same([result.numpy() for result in results], [np.asarray(value) for value in expected])
+    assert tvm.runtime.from_dlpack(results[1]).dtype == "bfloat16"
+
+
+def test_a_strided_tensor_on_the_gpu_is_refused(model):
+    class Transposed:
+        def __dlpack_device__(self):
+            return gpu.CUDA
+
+        def __dlpack__(self, stream):
+            return floats(8, 6).T.__dlpack__()
+
+    with pytest.raises(ttf.UsageError, match="not contiguous"):
+        model(Transposed(), ROWS)
+
+
+def test_fallback_gets_copies_in_main_memory(device):
+    @traced(tf.TensorSpec([None]))
+    def function(x):
+        text = tf.strings.as_string(tf.cast(x * 9, tf.int16))
+        product = tf.raw_ops.SparseTensorDenseAdd(
+            a_indices=tf.constant([[0]], tf.int64),
+            a_values=tf.complex(x[:1], x[:1]),
+            a_shape=tf.shape(x, tf.int64),
+            b=tf.complex(x, -x),
+        )
+        values = tf.linalg.eigvals(tf.linalg.diag(product))
+        return text, tf.strings.to_number(text) + x, tf.reduce_sum(values)
+
+    model, x = ttf.compile(function, target="cuda", fallback=True), floats(5)
+    assert model.manifest.is_native
+    text, *numbers = (value.numpy() for value in function(x))
+    given, *results = model(x)
+    assert given.tolist() == text.tolist()
+    assert_same(results, [*map(np.asarray, numbers)])
+    given, *results = model(on_gpu(x))
+    assert given.tolist() == text.tolist()
+    assert_same([result.numpy() for result in results], [*map(np.asarray, numbers)])
+
+
+def test_a_loop_replays_the_fixed_part_of_its_body(counters):
+    @traced(tf.TensorSpec([6, 8]), tf.TensorSpec([], tf.int32))
+    def function(x, count):
+        return tf.while_loop(lambda i, _: i < count, lambda i, y: (i + 1, x + layers(y, 6)), (0, x))[1]
+
+    model = ttf.compile(function, target="cuda")
+    check(model, function, floats(6, 8), np.int32(3))
+    assert counters.replays == 2
+    with pytest.raises(ttf.RunError, match="timeout"):
+        model.run({"x": floats(6, 8), "count": np.int32(2**31 - 1)}, timeout=0.05)
+    check(model, function, floats(6, 8), np.int32(2))
+
+
+def test_graphs_are_recorded_anew_when_the_arena_moves(device):
+    builder, signatures = relax.BlockBuilder(), []
+    for name, rows in [("main", 2), ("large", 90)]:
+        y = x = relax.Var("x", relax.TensorType([rows, 8], "float32"))
+        with builder.function(name, [x]):
+            for _ in range(6):
+                y = builder.emit(relax.op.tanh(relax.op.matmul(y, relax.const(WEIGHTS))))
+            builder.emit_func_output(y)
+        specs = (TensorSpec("x", "float32", (rows, 8)),)
+        signatures.append(Signature(name, name, specs, specs))
+    interface = Interface(signatures[0].inputs, signatures[0].outputs, signatures=tuple(signatures))
+    model = ttf.build(builder.get().with_attr(ATTRIBUTE, interface.to_json()), "cuda")
+    for name, rows in [("main", 2), ("large", 90)] * 3:
+        check(model.signatures[name], lambda x: layers(x, 6), floats(rows, 8))
+
+
+def test_the_vm_still_drives_the_gpu(device):
+    @traced(tf.TensorSpec([None, 8]))
+    def function(x):
+        return tf.cumsum(tf.reshape(recurrent(x), [-1]))
+
+    with on_the_vm():
+        model = ttf.compile(function, target="cuda")
+    assert not model.manifest.is_native
+    check(model, function, floats(9, 8))
 
 
 def test_conditions_and_sizes_depend_on_data(device):
@@ -140,6 +276,8 @@ def test_state_survives_the_replay_of_a_graph(device):
     model, x = ttf.compile(step, target="cuda"), floats(6, 8)
     for _ in range(3):
         check(model, step, x)
+    assert_same([*model.get_state().values()], [variable.numpy()])
+    check(pickle.loads(pickle.dumps(model)), step, x)
     model.reset_state()
     variable.assign(start)
     check(model, step, x)

@@ -1,6 +1,7 @@
 """Building for a GPU that is not here."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -9,11 +10,13 @@ import pytest
 from tvm.relax import op
 
 import tvm_tf_frontend as ttf
+from tvm_tf_frontend.compiler import link
 from tvm_tf_frontend.compiler.cuda import toolkit
 from tvm_tf_frontend.runtime.machine import why_no_gpu
 
 from ..compiler.support import module
-from .support import gpu, gpu_code, need_toolkit
+from ..runtime.support import python
+from .support import gpu, gpu_code, need_toolkit, on_the_vm
 
 X = np.ones(5, "float32")
 SIMPLE = module(lambda emit, x, y: emit(emit(op.exp(x)) / y) * x + y, [X, X])
@@ -35,7 +38,7 @@ def test_a_library_holds_machine_code_and_ptx(tmp_path):
     model.save(tmp_path / "model.so")
     binary = (tmp_path / "model.so").read_bytes()
     assert gpu_code(binary) == {("machine code", 80), ("ptx", 80)}
-    assert b"__global__" not in binary
+    assert b"__global__ void" not in binary
     # The CPU beside the GPU need not be like this one.
     assert model.manifest.machine.features in ((), ("neon",))
 
@@ -110,15 +113,97 @@ def test_the_wheels_compiler_is_found(nvcc, monkeypatch, tmp_path):
     assert toolkit.find().nvcc == wrapper
 
 
-def test_a_library_loads_on_a_bare_runtime_with_nvidias_own_cudart(nvcc, tmp_path):
-    ttf.build(SIMPLE, "cuda", arch="sm_90").save(tmp_path / "model.so")
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    """Linked with NVIDIA's own static runtime."""
+    need_toolkit()
+    path = tmp_path_factory.mktemp("library") / "model.so"
+    ttf.build(SIMPLE, "cuda", arch="sm_90").save(path)
+    return path
+
+
+def output(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_library_needs_only_the_c_library(library):
+    needed = re.findall(r"NEEDED.*\[(.*)\]", output("readelf", "--dynamic", library))
+    assert "libc.so.6" in needed
+    assert all(re.match(r"lib(c|m|dl|rt|pthread)\.so|ld-linux", name) for name in needed), needed
+
+
+def test_a_library_exports_the_c_api_and_nothing_of_cudas(library):
+    exported = set(output("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).split())
+    declared = set(re.findall(r"^\w.* (ttf_\w+)\(", (link.RUNTIME / "ttf.h").read_text(), re.MULTILINE))
+    assert {"ttf_open", "ttf_run"} < declared
+    assert {name for name in exported if not name.startswith("__tvm_ffi_")} == declared | {"ttf_cuda_copy"}
+    assert not any(name.startswith("__tvm_ffi_cuda") for name in exported)
+
+
+def test_without_a_gpu_the_c_api_says_so(no_gpu, library):
+    script = """
+        import ctypes, sys
+        library, model = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p()
+        library.ttf_error.restype = ctypes.c_char_p
+        print(library.ttf_open(ctypes.byref(model), 0), model.value, library.ttf_error().decode())
+    """
+    assert python(script, library).startswith("2 None There is no GPU here, or NVIDIA's driver is missing")
+
+
+def test_the_runtime_declares_cuda_as_its_header_does(nvcc):
+    ours = (link.RUNTIME / "cuda.c").read_text()
+    values = dict(re.findall(r"CUDA_(\w+) = (\d+)", ours))
+    names = {
+        "NO_MEMORY": "cudaErrorMemoryAllocation",
+        "STUB_DRIVER": "cudaErrorStubLibrary",
+        "OLD_DRIVER": "cudaErrorInsufficientDriver",
+        "NO_DEVICE": "cudaErrorNoDevice",
+        "ANY_DIRECTION": "cudaMemcpyDefault",
+    }
+    fields = {
+        "kernel": "func",
+        "grid": "gridDim",
+        "block": "blockDim",
+        "shared_bytes": "sharedMemBytes",
+        "arguments": "kernelParams",
+        "extra": "extra",
+    }
+    facts = [f"{names[name]} == {value}" for name, value in values.items()]
+    facts += [f"offsetof(KernelNode, {a}) == offsetof(cudaKernelNodeParams, {b})" for a, b in fields.items()]
+    facts.append("sizeof(KernelNode) == sizeof(cudaKernelNodeParams)")
+    declarations = ours[ours.index("typedef") : ours.index("const DLDeviceType")]
+    facts += [f"sizes(ours::{name}) == sizes(::{name})" for name in re.findall(r"(cuda\w+)\(", declarations)]
+    # `sizes` has a hexadecimal digit for the size of the result and of each parameter.
+    source = f"""
+        #include <stddef.h>
+        #include <cuda_runtime_api.h>
+        namespace ours {{ {declarations} }}
+        using ours::KernelNode;
+        template <class R, class... P> constexpr long sizes(R (*)(P...)) {{
+          long digits = sizeof(R);
+          return ((digits = 16 * digits + sizeof(P)), ...);
+        }}
+        {"".join(f"static_assert({fact});" for fact in facts)}
+    """
+    headers = [f"-I{nvcc.runtime.parents[1] / 'include'}"]
+    command = ["g++", "-std=c++17", "-fsyntax-only", *headers, "-xc++", "-"]
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_library_for_the_vm_loads_on_a_bare_runtime_with_nvidias_own_cudart(nvcc, tmp_path):
+    with on_the_vm():
+        model = ttf.build(SIMPLE, "cuda", arch="sm_90")
+    model.save(tmp_path / "model.so")
     program = (
         "import ctypes, sys\n"
         "from tvm_tf_frontend.runtime.library import Library\n"
+        "from tvm_tf_frontend.runtime.vm import libraries\n"
         f"ctypes.CDLL({str(nvcc.runtime)!r})\n"
         f"library = Library.read({str(tmp_path / 'model.so')!r})\n"
-        "assert library.executable.implements_function('vm_load_executable')\n"
-        "assert all(library.executable.get_function(name, True) for name in library.manifest.kernels)\n"
+        "executable = libraries.open_code(library.code)\n"
+        "assert executable.implements_function('vm_load_executable')\n"
+        "assert all(executable.get_function(name, True) for name in library.manifest.kernels)\n"
         "assert 'tvm' not in sys.modules\n"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -253,7 +253,7 @@ def run_compiled(graph_def, feeds, outputs, engine, **options):
     options |= {"inputs": list(feeds), "outputs": outputs}
     if engine != "stock":
         model = ttf.compile(graph_def, target=engine, **options)
-        assert model.manifest.is_native or model.manifest.machine.device != "cpu"
+        assert model.manifest.is_native
         results = model.run(feeds)
         return [results[name] for name in outputs]
     module, _ = ttf.from_tensorflow(graph_def, **options)

@@ -4,8 +4,8 @@
  *
  * Without PATH the model is the one that the driver is linked to. Each call is a count of inputs and then those; each
  * answer is a status and then the outputs or a message. A tensor is its dtype's code and bits, its rank, its dims and
- * its elements, and every number is an int64. With more than one caller, they then all make every call again at once,
- * and must get the same bytes unless the model has state.
+ * its elements, with no bits if it is left out, and every number is an int64. Several callers then all make every call
+ * again at once, and must get the same bytes unless the model has state.
  */
 #include <pthread.h>
 #include <stdbool.h>
@@ -44,6 +44,7 @@ static DLTensor read_tensor(void) {
   int64_t* head = read_bytes(3 * sizeof(int64_t));
   DLTensor tensor = {.device = {kDLCPU, 0}, .ndim = head[2], .dtype = {head[0], head[1], 1}};
   free(head);
+  if (!tensor.dtype.bits) return (DLTensor){0};
   tensor.shape = read_bytes(tensor.ndim * sizeof(int64_t));
   tensor.data = read_bytes(bytes_of(&tensor));
   return tensor;

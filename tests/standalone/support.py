@@ -115,6 +115,8 @@ def _numbers(*numbers):
 
 
 def _encoded(value):
+    if value is None:
+        return _numbers(0, 0, 0)
     array = np.asarray(value)
     code = TYPE_NAMES.index(array.dtype.name.rstrip("0123456789"))
     return _numbers(code, 8 * array.itemsize, array.ndim, *array.shape) + array.tobytes()

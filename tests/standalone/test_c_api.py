@@ -19,7 +19,7 @@ from ..ops.harness import assert_same
 from .support import HERE, WARNINGS, WIDTH, build, drive, recurrent, run, save, save_models, traced
 
 SCENARIOS = re.findall(r"SCENARIO\((\w+)\),", (HERE / "scenarios.c").read_text())
-RUN_ERROR = 3
+USAGE_ERROR, RUN_ERROR = 1, 3
 
 
 def copy_models(models, folder):
@@ -55,6 +55,17 @@ def test_complex_bool_and_an_error_that_names_the_node(driver, tmp_path):
     (status, message), outputs = drive(driver, calls, 3, path=save(ttf.compile(function), tmp_path / "m.so"))
     assert status == RUN_ERROR and "node 'reorder' (GatherV2)" in message
     assert_same(outputs, [x.numpy() for x in function(*calls[1])])
+
+
+def test_a_zeroed_input_is_its_default(driver, tmp_path):
+    with tf.Graph().as_default() as graph:
+        x = tf.compat.v1.placeholder_with_default([2.5, -3e7], [None], "x")
+        tf.multiply(x, tf.compat.v1.placeholder(tf.float32, [], "scale"), "y")
+    path = save(ttf.compile(graph, inputs=["x", "scale"], outputs=["y"]), tmp_path / "m.so")
+    two, x = np.float32(2), np.ones(3, "float32")
+    left_out, given, (status, message) = drive(driver, [(None, two), (x, two), (x, None)], 1, path=path)
+    assert (left_out[0].tolist(), given[0].tolist()) == ([5, -6e7], [2, 2, 2])
+    assert status == USAGE_ERROR and "'scale' must be float32[]" in message
 
 
 @pytest.fixture(scope="module")
@@ -165,7 +176,6 @@ def test_the_runtime_compiles_without_warnings(tmp_path):
 
 @pytest.mark.parametrize("release", ["0.6", "1"])
 def test_the_header_goes_with_an_installed_dlpack(tmp_path, release):
-
     text = Path(tvm_ffi.libinfo.find_dlpack_include_path(), "dlpack/dlpack.h").read_text()
     if release == "0.6":
         text = text.replace("DLPACK_MAJOR_VERSION 1", "DLPACK_VERSION 60")

@@ -30,7 +30,10 @@ class NativeBackend(Backend, Protocol):
     device: int
 
     def opaque(self, kernel: OpaqueKernel) -> str:
-        """Take a kernel that has loops of its own, and give the name of its packed function."""
+        """Take a kernel that has loops of its own, and give the name of its packed function.
+
+        If it needs temporaries, `kernels` has added them to its results, so that host code allocates them.
+        """
 
     def objects(self, host: dict[tvm.ir.GlobalVar, tirx.PrimFunc]) -> Sequence[bytes]:
         """The object files of the host code and of all the kernels."""

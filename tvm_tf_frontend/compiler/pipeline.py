@@ -18,6 +18,7 @@ from ..runtime.machine import Machine
 from ..runtime.vm import libraries
 from . import link
 from .cpu.backend import CpuBackend
+from .cuda.backend import CudaBackend
 from .host.program import compile_program
 from .importer.legalize import legalize
 from .importer.objects import NeedsTheVm
@@ -45,11 +46,7 @@ def without_collecting() -> Iterator[None]:
 def prepare(target: Target) -> None:
     """Start on what does not depend on the module."""
     machine = _machine(target)
-    if (
-        sys.platform == "linux"
-        and machine.device == "cpu"
-        and (compiler := link.c_compiler(machine.architecture))
-    ):
+    if sys.platform == "linux" and (compiler := link.c_compiler(machine.architecture)):
         link.start_runtime(compiler, machine.device)
 
 
@@ -73,13 +70,14 @@ def _native(mod: tvm.IRModule, manifest: Manifest, target: Target, options: Opti
         raise NeedsTheVm("the C runtime is for Linux on x86-64 and AArch64")
     if (compiler := link.c_compiler(machine.architecture)) is None:
         raise NeedsTheVm(f"there is no C compiler for {machine.architecture}")
-    if machine.device != "cpu":
-        raise NeedsTheVm("it is for a GPU")
-    imported, backend = import_program(mod, manifest.interface), CpuBackend(target, options)
+    imported = import_program(mod, manifest.interface)
+    gpu = CudaBackend(target, options) if machine.device == "cuda" else None
+    backend = gpu or CpuBackend(target, options)
     with backend.builder:
         program = compile_program(imported, manifest.interface, backend)
     try:
-        code = link.standalone(compiler, [*program.objects, link.start_runtime(compiler, "cpu").result()])
+        objects = [*program.objects, link.start_runtime(compiler, machine.device).result()]
+        code = link.standalone(compiler, objects, gpu.toolkit.static_runtime() if gpu else ())
     except BuildError as error:
         raise NeedsTheVm(str(error)) from error
     manifest = replace(manifest, kernels=program.kernels, initial_state=program.initial_state)

@@ -58,7 +58,8 @@ def _description(manifest: Manifest) -> Iterator[str]:
 
 def _table(labels: Sequence[str], specs: Sequence[TensorSpec]) -> Iterator[str]:
     rows = [
-        (label, c_string(x.name), _dtype(x.dtype), _shape(x)) for label, x in zip(labels, specs, strict=True)
+        (label, c_string(x.name), _dtype(x.dtype), _shape(x) + " or its default" * bool(x.default))
+        for label, x in zip(labels, specs, strict=True)
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

@@ -1,10 +1,12 @@
 """What a compiled model needs of a machine, and whether this one has it."""
 
+import ctypes
 import platform
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from ..errors import LoadError
@@ -43,6 +45,7 @@ UNLISTED = frozenset(
     | {"cmpccxadd", "egpr", "push2pop2", "ppx", "ndd", "ccmp", "nf", "cf", "zu"}
 )
 _ARCHITECTURES = {"arm64": "aarch64", "amd64": "x86_64"}
+_CUDA_13 = 13000
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Machine:
         features = tuple(sorted(name for name in llvm_features if name in _FLAGS or name in UNLISTED))
         return cls(_architecture(triple.split("-")[0]), features, device)
 
-    def why_not_here(self) -> str | None:
+    def why_not_here(self, is_native: bool = False) -> str | None:
         if self.architecture != this_architecture():
             return f"it is compiled for {self.architecture}, and this machine is {this_architecture()}"
         if missing := lacking(self.features):
@@ -64,7 +67,7 @@ class Machine:
                 f"it uses instructions that this CPU lacks ({', '.join(missing)}). "
                 "Compile it here, or for a portable target such as 'x86-64-v2'"
             )
-        reason = why_no_gpu() if self.device == "cuda" else None
+        reason = why_no_gpu(is_native) if self.device == "cuda" else None
         return reason and f"it is compiled for CUDA, and {reason}"
 
 
@@ -98,13 +101,25 @@ def x86_features() -> set[str]:
     return {name for name, flag in _X86_FLAGS.items() if flag in cpu_flags()}
 
 
-def why_no_gpu() -> str | None:
-    libraries = import_module(".vm.libraries", __package__)
+def why_no_gpu(is_native: bool = False) -> str | None:
+    """A native library needs only the driver. For any other this loads TVM's CUDA runtime, if TVM is here."""
+    if (reason := _why_no_driver()) or is_native or not find_spec("tvm"):
+        return reason
     try:
-        libraries.open_cuda()
+        import_module(".vm.libraries", __package__).open_cuda()
     except LoadError as error:
         return str(error)
-    cuda, exists = 2, 0  # DLPack's kDLCUDA, and tvm::runtime::DeviceAttrKind::kExist
-    if not libraries.function("runtime.GetDeviceAttr")(cuda, 0, exists):
-        return "NVIDIA's driver finds no GPU here, or is older than CUDA 13 needs"
+    return None
+
+
+def _why_no_driver() -> str | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "there is no GPU here, or NVIDIA's driver is not installed"
+    count, version = ctypes.c_int(), ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
+        return "NVIDIA's driver finds no GPU here"
+    if driver.cuDriverGetVersion(ctypes.byref(version)) or version.value < _CUDA_13:
+        return f"NVIDIA's driver is for CUDA {version.value // 1000}, and CUDA 13 is needed"
     return None

@@ -161,7 +161,7 @@ def load(
 
 
 def why_not_here(manifest: Manifest) -> str | None:
-    return manifest.machine.why_not_here() or clusters.why_not_here(manifest.interface.host)
+    return manifest.machine.why_not_here(manifest.is_native) or clusters.why_not_here(manifest.interface.host)
 
 
 def _open(library: Library, threads: int, memory_limit: int | None) -> Engine | str:

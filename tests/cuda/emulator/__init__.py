@@ -1,7 +1,7 @@
 """A GPU made of the CPU, for tests.
 
-A model is compiled by nvcc and linked as always, and its host code runs as it is, against a mock of CUDA's
-runtime. Only its kernels are replaced, by the same source compiled by g++. docs/cuda.md has the details.
+A model is compiled by nvcc as always, and linked to a mock of CUDA's runtime in place of the static one. Its
+kernels are replaced by the same source compiled by g++. docs/cuda.md has the details.
 """
 
 import ctypes
@@ -15,6 +15,8 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
+from tvm_ffi import libinfo
+
 from tvm_tf_frontend.compiler.cuda import toolkit
 from tvm_tf_frontend.runtime.vm import libraries, session
 
@@ -22,6 +24,8 @@ HERE = Path(__file__).parent
 _NAIVE_ALLOCATOR = 1
 _folder = tempfile.TemporaryDirectory(prefix="emulator")
 _serials = itertools.count()
+# The latest model's object file from nvcc, and the path of its emulated kernels.
+_latest = []
 
 
 class Device(ctypes.Structure):
@@ -57,10 +61,11 @@ def runtime():
     versions = Path(_folder.name, "versions")
     versions.write_text(f"{libraries.CUDA_RUNTIME} {{ global: cu*; __cuda*; }};")
     linking = f"-Wl,-soname,{libraries.CUDA_RUNTIME},--version-script={versions}"
-    library = ctypes.CDLL(
-        _build("runtime.so", HERE / "runtime.cc", HERE / "threads.cc", linking), ctypes.RTLD_GLOBAL
-    )
-    ctypes.CDLL(_build("driver.so", "-xc++", "-", "-Wl,-soname,libcuda.so.1", source=""))
+    includes = f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"
+    path = _build("runtime.so", *includes, HERE / "runtime.cc", HERE / "threads.cc", linking)
+    library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    # The driver's functions are found in the runtime, on which it depends.
+    ctypes.CDLL(_build("driver.so", "-Wl,-soname,libcuda.so.1,--no-as-needed", path))
     library.emulator_add.argtypes = [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_char_p]
     library.emulator_add.restype = ctypes.c_char_p
     libraries.open_cuda()
@@ -69,6 +74,20 @@ def runtime():
 
 def is_loaded():
     return runtime.cache_info().currsize > 0
+
+
+def preamble():
+    """Python that plugs the emulator into another process, for the model that was compiled last."""
+    code, kernels = _latest
+    (path := Path(_folder.name, "latest.o")).write_bytes(code)
+    return (
+        "import ctypes\n"
+        f"runtime = ctypes.CDLL({runtime()._name!r}, ctypes.RTLD_GLOBAL)\n"
+        f"ctypes.CDLL({str(Path(_folder.name, 'driver.so'))!r})\n"
+        "ctypes.c_int64.in_dll(runtime, 'emulator_device').value = 1\n"
+        f"code = open({str(path)!r}, 'rb').read()\n"
+        f"runtime.emulator_add(code, ctypes.c_size_t(len(code)), {kernels.encode()!r})\n"
+    )
 
 
 def _build_kernels(source):
@@ -92,6 +111,16 @@ def _build_kernels(source):
     return _build(f"kernels{next(_serials)}.so", *flags, "-xc++", "-", source=text)
 
 
+def _with_bounds(source):
+    """Each routine first tells the emulator how large its tensors are."""
+    head = "int32_t, TVMFFIAny*) {"
+    assert head in source
+    declaration = 'extern "C" void emulator_bound(const void*, int);\n'
+    return declaration + source.replace(
+        head, "int32_t count, TVMFFIAny*) { emulator_bound(arguments, count);"
+    )
+
+
 @contextmanager
 def plugged_in():
     """While this lasts there is one GPU, which runs the models that are compiled meanwhile."""
@@ -100,17 +129,19 @@ def plugged_in():
     def compile_twice(self, source, *arguments, **options):
         with ThreadPoolExecutor(1) as pool:
             kernels = pool.submit(_build_kernels, source)
-            code = compile_with_nvcc(self, source, *arguments, **options)
+            code = compile_with_nvcc(self, _with_bounds(source), *arguments, **options)
         error = runtime().emulator_add(code, len(code), kernels.result().encode())
         assert error is None, error
+        _latest[:] = code, kernels.result()
         return code
 
     device = Device.in_dll(runtime(), "emulator_device")
     before, device.count = device.count, 1
-    # Unpooled, an allocation ends where its tensor does, and is gone once it is freed.
+    # Unpooled, the VM's allocations are gone once they are freed.
     unpooled = mock.patch.object(session, "_POOLED_ALLOCATOR", _NAIVE_ALLOCATOR)
+    mocked = mock.patch.object(toolkit.Toolkit, "static_runtime", lambda _: (runtime()._name,))
     try:
-        with unpooled, mock.patch.object(toolkit.Toolkit, "compile", compile_twice):
+        with unpooled, mocked, mock.patch.object(toolkit.Toolkit, "compile", compile_twice):
             yield device
     finally:
         device.count = before

@@ -1,4 +1,4 @@
-"""Functions that the VM calls, each of which launches some kernels, and the source file that holds them."""
+"""Functions for host code, each of which launches some kernels, and the source file that holds them."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -20,14 +20,17 @@ _HEADERS = {
     "sort.cuh": "Sort",
 }
 
+# A dtype and a shape.
+Temporary = tuple[str, Sequence[Any]]
+
 
 class Routine:
-    """Arguments are declared in the order in which the VM passes them. Every kernel takes them all."""
+    """Arguments are declared in the order in which the caller passes them. Every kernel takes them all."""
 
     def __init__(self) -> None:
         self.host = Source()
-        # The dtype and shape of each temporary tensor. The caller allocates them, as the last arguments.
-        self.temporaries: list[tuple[str, Sequence[Any]]] = []
+        # The caller allocates them, as the last arguments.
+        self.temporaries: list[Temporary] = []
         self._parameters: dict[str, str] = {}
         self._positions: dict[str, int] = {}
         self._prologue: list[str] = []

@@ -30,12 +30,17 @@ class Object:
 @dataclass(frozen=True)
 class Toolkit:
     nvcc: str
-    runtime: Path  # the library that compiled code links to
+    runtime: Path  # the shared library, which TVM and the code for its VM link to
     architectures: tuple[str, ...]
 
     def check(self, arch: str) -> None:
         if arch.rstrip("af") not in self.architectures:
             raise UsageError(f"arch must be one of {', '.join(self.architectures)}, not {arch!r}.")
+
+    def static_runtime(self) -> tuple[str, ...]:
+        """What the linker is given, for a library that carries CUDA's runtime."""
+        # That runtime is made to last as long as the process, so dlclose must leave it in place.
+        return str(self.runtime.with_name("libcudart_static.a")), "-lrt", "-Wl,-z,nodelete"
 
     def compile(self, source: str, arch: str, *, fast_math: bool = False) -> bytes:
         """An object file with the host's code, machine code for `arch`, and PTX for the GPUs after it."""
@@ -47,7 +52,8 @@ class Toolkit:
             f"--generate-code=arch={virtual},code=[{arch},{virtual}]",
             # Fusing a product into a sum changes its rounding, and with it the result of a floor.
             "--use_fast_math" if fast_math else "--fmad=false",
-            "--compiler-options=-fPIC,-fvisibility=hidden",
+            # Exceptions and guarded statics would need the C++ library.
+            "--compiler-options=-fPIC,-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics",
             *(f"-I{folder}" for folder in includes),
             *("--output-file=model.o", "model.cu"),
         ]

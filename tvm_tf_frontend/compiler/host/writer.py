@@ -1,7 +1,9 @@
 """A region as native host code: its loops, branches, checks and allocations, and the calls of its kernels."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import tvm
@@ -13,13 +15,13 @@ from ...symbolic import dtypes
 from ...symbolic.algebra import Expr, Index
 from ...tir.writer import int64
 from ..backend import NativeBackend
-from ..calls import Launch
+from ..calls import Launch, Step
 from ..cpu.code import Register
 from ..cpu.tir import Value
 from ..ir import control, dims, graph
 from ..ir.control import Region
 from ..ir.graph import Constant, Effect, Input, Node
-from . import memory, packed
+from . import graphs, memory, packed
 from .frame import DATA, SLOT_WORDS, HostFunction, Words, offset, pointer
 from .memory import memory_of, touched
 
@@ -27,6 +29,7 @@ from .memory import memory_of, touched
 _NO_KERNEL, _ITERATION_WORK = -1, 64
 # The runtime refuses this many bytes. More would not fit its argument.
 _TOO_LARGE = 1 << 62
+_CUDA = 2  # DLPack's number for the one device that has graphs
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Shared:
     weights: memory.Weights
     # Each kernel's place in the manifest.
     numbers: Mapping[str, int]
+    graph_numbers: Iterator[int] = field(default_factory=itertools.count)
 
 
 def write(region: Region, steps: memory.Steps, shared: Shared) -> tirx.PrimFunc:
@@ -75,13 +79,18 @@ class _Writer:
         last_use = {value: step for step in [*steps, last] for value in touched(step)}
         own = dict.fromkeys(map(memory_of, owned))
         self._release([value for value in own if value not in last_use], own)
-        for step in steps:
-            new = [value for value in touched(step) if value not in self.places]
-            self._launch(step) if isinstance(step, Launch) else self._effect(step)
-            self.code.forget_words()
-            own.update((value, None) for value in new if value in self.places)
-            self._release([value for value in touched(step) if last_use[value] is step], own)
+        for run, is_graph in self._runs(region, steps):
+            with self._graph() if is_graph else nullcontext():
+                for step in run:
+                    self._step(step, own)
+                    self._release([value for value in touched(step) if last_use[value] is step], own)
         self._yield(last, results, own)
+
+    def _step(self, step: Step, own: dict[Hashable, None]) -> None:
+        new = [value for value in touched(step) if value not in self.places]
+        self._launch(step) if isinstance(step, Launch) else self._effect(step)
+        self.code.forget_words()
+        own.update((value, None) for value in new if value in self.places)
 
     def _release(self, values: Iterable[Hashable], own: dict[Hashable, None]) -> None:
         for value in values:
@@ -156,6 +165,21 @@ class _Writer:
 
     # Kernels
 
+    def _runs(self, region: Region, steps: list[Step]) -> Iterable[tuple[list[Step], bool]]:
+        if self.shared.backend.device != _CUDA:
+            return [(steps, False)]
+        settled = [x.var for x in region.parameters if not isinstance(self._place(x), Words)]
+        return graphs.runs(steps, settled, self._fits_arena)
+
+    @contextmanager
+    def _graph(self) -> Iterator[None]:
+        """The launches inside run once. From then on the runtime replays them."""
+        code, number, must_launch = self.code, next(self.shared.graph_numbers), self.code.words(1)
+        code.check("ttf_begin_graph", code.call, must_launch, number)
+        with code.when(tirx.NE(must_launch(), int64(0))):
+            yield
+            code.check("ttf_end_graph", code.call, number)
+
     def _launch(self, launch: Launch) -> None:
         if memory_of(launch.output) not in self.places:
             self._allocate(graph.storage(launch.output))
@@ -173,7 +197,7 @@ class _Writer:
         given = iter(kernel.inputs)
         arguments = [next(given) if x is None else x for x in kernel.operands]
         for result in kernel.results:
-            if kernel.in_place:
+            if kernel.in_place and result is kernel.results[0]:
                 self._share(kernel.inputs[-1], self._new_slot(result))
             else:
                 self._allocate(result)
@@ -262,9 +286,14 @@ class _Writer:
         slot = self.places[memory_of(node)] = self.code.slot()
         return slot
 
-    def _allocate(self, node: Node) -> None:
+    def _fits_arena(self, node: Node) -> bool:
         size = node.size * dtypes.item_size(node.dtype)
-        if isinstance(size, int) and size <= memory.LARGEST_IN_ARENA and memory_of(node) not in self.escaping:
+        is_small = isinstance(size, int) and size <= memory.LARGEST_IN_ARENA
+        return is_small and memory_of(node) not in self.escaping
+
+    def _allocate(self, node: Node) -> None:
+        size: Any = node.size * dtypes.item_size(node.dtype)
+        if self._fits_arena(node):
             self.places[memory_of(node)] = self.arena.allocate(size)
         else:
             self.code.new_block(self._new_slot(node), self._number(size), self.spares.get(memory_of(node)))

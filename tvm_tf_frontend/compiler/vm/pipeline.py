@@ -34,7 +34,7 @@ def compile_module(
     executable = libraries.function("relax.VMLink")(builder, host, module, [], {})
     # This cannot wait for `save`: an executable that has run logs a warning for each constant that it writes.
     bytecode = libraries.function("runtime.ModulePackImportsToLLVM")(executable, False, str(host), "")
-    gpu_code = gpu.compile() if gpu else None
+    gpu_code = gpu.compile_for_vm() if gpu else None
 
     def code() -> bytes:
         objects = [units.object_file(part) for part in (module, bytecode) if part is not None]
@@ -51,7 +51,6 @@ def _lower(mod: tvm.IRModule, gpu: CudaBackend | None, kernels: Kernels) -> tvm.
         transform.CallTIRRewrite(),
         *([gpu.take_functions(kernels)] if gpu else []),
         transform.StaticPlanBlockMemory(),
-        *([gpu.capture_graphs()] if gpu else []),
         transform.LowerAllocTensor(),
         transform.KillAfterLastUse(),
         transform.LowerRuntimeBuiltin(),

@@ -115,7 +115,8 @@ static int check_request(Call* call, const Signature* signature) {
     return fail(call, TTF_USAGE_ERROR, "The model leaves some nodes to TensorFlow, so it must be run from Python.");
   }
   for (int k = 0; k < signature->inputs.count; k++) {
-    if (tensor_check(call, &signature->inputs.specs[k], &request->inputs[k], "input")) return -1;
+    const Spec* spec = &signature->inputs.specs[k];
+    if (tensor_check(call, spec, or_default(spec, &request->inputs[k]), "input")) return -1;
   }
   for (int k = 0; request->buffers && k < signature->outputs.count; k++) {
     const Spec* spec = &signature->outputs.specs[k];
@@ -127,12 +128,12 @@ static int check_request(Call* call, const Signature* signature) {
   return 0;
 }
 
-static int box_arguments(Call* call, Value* arguments) {
-  int count = call->request->input_count;
+static int box_arguments(Call* call, const Specs* inputs, Value* arguments) {
+  int count = inputs->count;
   if (ttf_box(call, arguments, 0, count + call->model->variables.count)) return -1;
   Value* values = values_of(arguments->owner);
   for (int k = 0; k < count; k++) {
-    if (tensor_box(call, &values[k], &call->request->inputs[k], false)) return -1;
+    if (tensor_box(call, &values[k], or_default(&inputs->specs[k], &call->request->inputs[k]), false)) return -1;
   }
   return state_read(call, values + count);
 }
@@ -144,6 +145,8 @@ static int run_program(Call* call, int signature, const Value* arguments, Value*
   int status = ttf_program(call, signature, call->model->weights, arguments, results);
   this_lane = outer;
   for (int64_t k = 0; k < call->slot_count; k++) ttf_release(call, &call->slots[k]);
+  /* Even after a failure, since queued kernels may be reading the caller's inputs. */
+  if (device_finish(call)) return -1;
   if (status) return fail(call, TTF_RUN_ERROR, "A kernel failed on these inputs.");
   return (call->request->profile && time_kernel(call, NO_KERNEL)) || (is_late(call) && check_limits(call));
 }
@@ -164,9 +167,9 @@ static int export_outputs(Call* call, const Specs* specs, const Value* values) {
 }
 
 static int run(Call* call, int signature) {
-  const Specs* outputs = &call->model->signatures[signature].outputs;
+  const Specs *inputs = &call->model->signatures[signature].inputs, *outputs = &call->model->signatures[signature].outputs;
   Value arguments = {0}, results = {0};
-  int status = box_arguments(call, &arguments) || run_program(call, signature, &arguments, &results);
+  int status = box_arguments(call, inputs, &arguments) || run_program(call, signature, &arguments, &results);
   ttf_release(call, &arguments);
   status = status || export_outputs(call, outputs, values_of(results.owner));
   if (!status && call->model->variables.count && !call->request->profile) {

@@ -87,6 +87,8 @@ void heap_take_back(Heap* heap, Object* object) {
   heap->lent--;
   /* Two spares of a size serve the next call. A caller that frees many outputs at once wants the memory back. */
   bool is_spare = !heap->free[object->size_class] || !heap->free[object->size_class]->next;
+  /* Only a GPU lends small blocks, and to free one there is to wait for the GPU. */
+  is_spare |= object->size_class < POOLED_CLASS;
   if (is_spare) push(&heap->free[object->size_class], object);
   unlock_and_tidy(heap);
   if (is_spare) return;

@@ -24,6 +24,7 @@ static void model_close(ttf_model* model) {
   for (int k = 0; DEVICE != kDLCPU && k < model->weight_count; k++) device_free((void*)model->weights[k], 0);
   if (model->heap) heap_close(model->heap);
   if (!model->options.manifest) free((void*)model->manifest);
+  free(model->feeds);
   free(model->signatures);
   free(model->weights);
   free(model);
@@ -52,6 +53,8 @@ static bool read_interface(ttf_model* model) {
   Json interface = json_field(model->manifest, "interface");
   Json signatures = json_field(interface, "signatures");
   model->needs_fallback = *json_field(interface, "host") == '{';
+  bool downloads_feeds = model->needs_fallback && DEVICE != kDLCPU;
+  if (downloads_feeds && !feeds_read(model, json_field(json_field(interface, "host"), "clusters"))) return false;
   if (!(model->signatures = calloc(json_count(signatures), sizeof(Signature)))) return false;
   for (Json entry = json_first(signatures); entry; entry = json_next(entry)) {
     Signature* signature = &model->signatures[model->signature_count++];

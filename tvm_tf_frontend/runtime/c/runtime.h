@@ -98,6 +98,8 @@ typedef struct {
   DLDataType dtype;
   int rank;
   int64_t* shape; /* -1 is unknown */
+  /* What an input is if it is left out. Its data is NULL if there is no such value. */
+  DLTensor preset;
 } Spec;
 
 typedef struct {
@@ -105,8 +107,13 @@ typedef struct {
   Spec* specs;
 } Specs;
 
+DLDataType dtype_read(Json name);
 bool specs_read(Specs* result, Json array);
 void specs_free(Specs* specs);
+/* An input that is all zeros stands for its default. */
+static inline const DLTensor* or_default(const Spec* spec, const DLTensor* tensor) {
+  return !tensor->dtype.lanes && !tensor->data && spec->preset.data ? &spec->preset : tensor;
+}
 int tensor_check(Call* call, const Spec* spec, const DLTensor* tensor, const char* role);
 /* A record of the tensor's dims and elements. Without `copies`, it borrows them if kernels can read them there. */
 int tensor_box(Call* call, Value* result, const DLTensor* tensor, bool copies);
@@ -143,6 +150,8 @@ struct ttf_model {
   Signature* signatures;
   Specs variables;
   bool needs_fallback;
+  /* On a GPU, the names and dtypes of each cluster's inputs. */
+  Json* feeds;
   /* A record of the boxed variables, or empty while they have their first values. */
   Value state;
   /* The fork in which a call holds the turn, or 0. A turn from before a fork is nobody's. */
@@ -204,6 +213,8 @@ bool is_late(const Call* call);
 int check_limits(Call* call);
 int model_open(ttf_model** result, const ttf_options* options);
 int model_call(const ttf_request* request);
+
+bool feeds_read(ttf_model* model, Json clusters);
 
 int state_take_turn(Call* call);
 void state_end_turn(ttf_model* model);

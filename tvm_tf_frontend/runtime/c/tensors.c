@@ -9,7 +9,7 @@ enum { INPUT_ALIGNMENT = 16 };
 /* By DLPack's codes. */
 static const char* const TYPE_NAMES[] = {"int", "uint", "float", "string", "bfloat", "complex", "bool"};
 
-static DLDataType read_dtype(Json name) {
+DLDataType dtype_read(Json name) {
   name += name[1] == 'q'; /* TensorFlow's quantised dtypes are plain integers. */
   for (uint8_t code = 0; code < sizeof TYPE_NAMES / sizeof *TYPE_NAMES; code++) {
     size_t length = strlen(TYPE_NAMES[code]);
@@ -20,23 +20,45 @@ static DLDataType read_dtype(Json name) {
   return (DLDataType){kDLOpaqueHandle, 64, 1};
 }
 
+static int64_t* shape_read(Json shape) {
+  int64_t *dims = calloc(json_count(shape) + 1, sizeof(int64_t)), *next = dims;
+  for (Json dim = json_first(shape); dims && dim; dim = json_next(dim)) {
+    *next++ = *dim >= '0' && *dim <= '9' ? atoll(dim) : -1;
+  }
+  return dims;
+}
+
+static int hex_value(char digit) { return digit <= '9' ? digit - '0' : digit - 'a' + 10; }
+
+/* The manifest has a default as its shape and its bytes in hex. */
+static bool default_read(Spec* spec, Json value) {
+  Json shape = json_first(value);
+  if (!shape || spec->dtype.code == kDLOpaqueHandle) return true;
+  Json hex = json_first(json_next(shape));
+  int count = json_length(hex) / 2;
+  char* bytes = malloc(count + 1);
+  spec->preset = (DLTensor){bytes, {kDLCPU, 0}, json_count(shape), spec->dtype, shape_read(shape), NULL, 0};
+  for (int k = 0; bytes && k < count; k++) bytes[k] = hex_value(hex[2 * k + 1]) << 4 | hex_value(hex[2 * k + 2]);
+  return bytes && spec->preset.shape;
+}
+
 bool specs_read(Specs* result, Json array) {
   if (!(result->specs = calloc(json_count(array) + 1, sizeof(Spec)))) return false;
   for (Json item = json_first(array); item; item = json_next(item)) {
     Spec* spec = &result->specs[result->count++];
     Json shape = json_field(item, "shape");
     spec->name = json_field(item, "name"), spec->dtype_name = json_field(item, "dtype");
-    spec->dtype = read_dtype(spec->dtype_name);
-    if (!(spec->shape = calloc(json_count(shape) + 1, sizeof(int64_t)))) return false;
-    for (Json dim = json_first(shape); dim; dim = json_next(dim)) {
-      spec->shape[spec->rank++] = *dim >= '0' && *dim <= '9' ? atoll(dim) : -1;
-    }
+    spec->dtype = dtype_read(spec->dtype_name);
+    spec->rank = json_count(shape);
+    if (!(spec->shape = shape_read(shape)) || !default_read(spec, json_field(item, "default"))) return false;
   }
   return true;
 }
 
 void specs_free(Specs* specs) {
-  for (int k = 0; k < specs->count; k++) free(specs->specs[k].shape);
+  for (Spec* spec = specs->specs; spec < specs->specs + specs->count; spec++) {
+    free(spec->shape), free(spec->preset.shape), free(spec->preset.data);
+  }
   free(specs->specs);
 }
 
@@ -68,7 +90,8 @@ static const char* mismatch(const Spec* spec, const DLTensor* tensor) {
     int64_t size = tensor->shape[axis];
     if (size < 0 || (spec->shape[axis] >= 0 && size != spec->shape[axis])) return "has another shape";
   }
-  if (tensor->device.device_type != kDLCPU && tensor->device.device_type != DEVICE) return "is on another device";
+  DLDevice device = tensor->device;
+  if (device.device_type != kDLCPU && (device.device_type != DEVICE || device.device_id)) return "is on another device";
   int64_t bytes = tensor_bytes(tensor);
   if (bytes < 0) return "is too large for any memory";
   if (bytes && !tensor->data) return "has no data";
@@ -136,6 +159,13 @@ static void delete_output(DLManagedTensorVersioned* managed) {
 
 static size_t aligned(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
+static bool has_input_on_device(const ttf_request* request) {
+  for (int k = 0; k < request->input_count; k++) {
+    if (request->inputs[k].device.device_type == DEVICE) return true;
+  }
+  return false;
+}
+
 /* With `may_take`, elements that nothing else refers to leave the record and are not copied. */
 int tensor_export(Call* call, Object* boxed, DLDataType dtype, bool may_take, DLManagedTensorVersioned** result) {
   DLTensor tensor = tensor_view(boxed, dtype);
@@ -143,7 +173,7 @@ int tensor_export(Call* call, Object* boxed, DLDataType dtype, bool may_take, DL
   Value elements = {0};
   if (boxed->kind == HANDLE) {
     boxed->is_output = true;
-  } else {
+  } else if (DEVICE == kDLCPU || has_input_on_device(call->request)) {
     Object* block = values_of(boxed)->owner;
     if (may_take && block && block->is_pooled && block->references == 1 && boxed->references == 1) {
       elements = *values_of(boxed), values_of(boxed)->owner = NULL;
@@ -161,7 +191,12 @@ int tensor_export(Call* call, Object* boxed, DLDataType dtype, bool may_take, DL
   for (int axis = tensor.ndim; axis--; stride *= own->shape[axis]) {
     own->shape[axis] = tensor.shape[axis], own->strides[axis] = stride;
   }
-  if (boxed->kind != HANDLE) own->data = elements.owner ? elements.data : memcpy((char*)output + header, tensor.data, bytes);
+  if (elements.owner) {
+    own->data = elements.data;
+  } else if (boxed->kind != HANDLE) {
+    own->data = (char*)output + header, own->device.device_type = kDLCPU;
+    if (device_copy(call, own->data, tensor.data, bytes)) return free(output), -1;
+  }
   *result = &output->managed;
   return 0;
 }

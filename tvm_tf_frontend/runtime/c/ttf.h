@@ -64,8 +64,10 @@ typedef enum {
 /* Open this library's model. With 0 threads it uses every core that the process may. */
 int ttf_open(ttf_model** model, int threads);
 
-/* Run a signature, or with NULL the first. Inputs are row-major, and are only read. The caller calls each output's
- * deleter, which it may do on any thread and after ttf_close, for as long as the library is loaded. */
+/* Run a signature, or with NULL the first. Inputs are row-major, and are only read. A zeroed DLTensor stands for that
+ * input's default. The caller calls each output's deleter, which it may do on any thread and after ttf_close, for as
+ * long as the library is loaded. Outputs are in main memory, unless the model is for CUDA and an input is on GPU 0:
+ * then they all stay there. */
 int ttf_run(ttf_model* model, const char* signature, const DLTensor* inputs, int input_count,
             DLManagedTensorVersioned** outputs, int output_count);
 

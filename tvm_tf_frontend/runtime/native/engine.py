@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ class NativeEngine:
         interface = library.manifest.interface
         self.code, self.model = abi.Code(library.code), ctypes.c_void_p()
         self._library, self._threads, self._state = library, threads, interface.state
+        on_gpu = library.manifest.machine.device != "cpu"
+        self._session: type[Session] = import_module(".gpu", __package__).GpuSession if on_gpu else Session
         self.clusters = interface.host and Clusters(interface.host)
         # TensorFlow changes its tables and variables in place, so those calls take turns.
         self._is_mutable = bool(interface.host and interface.host["mutable"])
@@ -45,13 +48,13 @@ class NativeEngine:
         weakref.finalize(self, _close, self.code, self.model, options, library.weights).atexit = False
 
     def runner(self, signature: Signature) -> Runner:
-        idle = [Session(self, signature)]
+        idle = [self._session(self, signature)]
 
         def run(values: Sequence[Any], timeout: float | None = None) -> list[Any]:
             try:
                 session = idle.pop()
             except IndexError:
-                session = Session(self, signature)
+                session = self._session(self, signature)
             try:
                 if timeout:
                     session.request.timeout = timeout
@@ -75,7 +78,7 @@ class NativeEngine:
         if self.clusters:  # These runs get tables and variables of their own.
             engine = NativeEngine(self._library, self._threads, None)
             engine.set_state(self.get_state())
-        session, names = Session(engine, signature), list(self._library.manifest.kernels)
+        session, names = self._session(engine, signature), list(self._library.manifest.kernels)
         counters = np.zeros((repeat + 1, len(names) + 1, 2), np.int64)
         for run in counters:
             session.request.profile = run.ctypes.data_as(ctypes.POINTER(ctypes.c_int64))

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .engine import NativeEngine
 
 # No other array has this very dtype.
-_NOT_STAGED = np.empty(0, np.dtype([]))
+NOT_STAGED = np.empty(0, np.dtype([]))
 
 
 class Session:
@@ -27,7 +27,7 @@ class Session:
         self._raised: list[BaseException] = []
         self._handles = callbacks.Handles()
         # The arrays that `_tensors` describe. Small ones are copies, which the next call may overwrite.
-        self._staged = [_NOT_STAGED] * len(signature.inputs)
+        self._staged = [NOT_STAGED] * len(signature.inputs)
         self._tensors = (abi.DLTensor * len(signature.inputs))()
         self._results = (ctypes.c_void_p * len(signature.outputs))()
         # What TensorFlow gives may have any rank.
@@ -76,8 +76,8 @@ class Session:
 
     def _restage(self, values: Sequence[Any]) -> None:
         checked = self._inputs.checked(values)
-        self._needs_tidying, self._staged = True, [_NOT_STAGED] * len(checked)
-        staged = [*map(_stage, self._inputs.specs, checked)]
+        self._needs_tidying, self._staged = True, [NOT_STAGED] * len(checked)
+        staged = [*map(stage, self._inputs.specs, checked)]
         for position, array in enumerate(staged):
             self._tensors[position] = (self._handles.add if array.dtype == object else dlpack.describe)(array)
         self._staged = staged
@@ -85,7 +85,7 @@ class Session:
 
     def _tidy(self) -> None:
         """Or the caller's arrays would live until the next call."""
-        self._staged = [array if _is_kept(array) else _NOT_STAGED for array in self._staged]
+        self._staged = [array if _is_kept(array) else NOT_STAGED for array in self._staged]
         self._handles.clear()
 
     def _take_results(self) -> list[dlpack.Output | None]:
@@ -111,6 +111,6 @@ def _is_kept(array: np.ndarray) -> bool:
     return array.nbytes < LARGE and array.dtype != object
 
 
-def _stage(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+def stage(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
     """A large array is read where it is, if it can be."""
     return np.array(array, numpy_dtype(spec.dtype), order="C", copy=_is_kept(array) or None)

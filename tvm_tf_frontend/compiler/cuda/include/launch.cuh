@@ -1,8 +1,22 @@
-// The host's side: from the VM's arguments to launches on its stream. Nothing here reads a tensor's data.
+// The host's side: from packed arguments to launches. Nothing here reads a tensor's data.
 #pragma once
 #include <stdio.h>
 #include <tvm/ffi/c_api.h>
+
+#ifdef TTF_FOR_VM
 #include <tvm/ffi/extra/c_env_api.h>
+
+static int ttf_launch(const void* kernel, unsigned blocks, unsigned threads, void** arguments) {
+  const auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, 0));
+  return cudaLaunchKernel(kernel, dim3(blocks), dim3(threads), arguments, 0, stream);
+}
+
+static void ttf_launch_failed(const char* message) { TVMFFIErrorSetRaisedFromCStr("RuntimeError", message); }
+#else
+// In runtime/c/cuda.c.
+extern "C" int ttf_launch(const void* kernel, unsigned blocks, unsigned threads, void** arguments);
+extern "C" void ttf_launch_failed(const char* message);
+#endif
 
 namespace ttf {
 
@@ -18,7 +32,6 @@ class Call {
   template <class T> T* tensor(int position) {
     const DLTensor* tensor = described(position);
     if (tensor->device.device_type != kDLCUDA) error_ = cudaErrorInvalidDevicePointer;
-    device_ = tensor->device.device_id;
     return reinterpret_cast<T*>(static_cast<char*>(tensor->data) + tensor->byte_offset);
   }
 
@@ -34,12 +47,11 @@ class Call {
               typename Exactly<Parameters>::Type... values) {
     if (blocks <= 0 || error_ != cudaSuccess) return;
     void* addresses[] = {&values...};
-    const auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, device_));
-    const dim3 grid(least(blocks, MOST_BLOCKS));
-    error_ = cudaLaunchKernel(reinterpret_cast<const void*>(kernel), grid, dim3(threads), addresses, 0, stream);
+    const auto entry = reinterpret_cast<const void*>(kernel);
+    error_ = cudaError_t(ttf_launch(entry, least(blocks, MOST_BLOCKS), threads, addresses));
   }
 
-  // What the function returns to the VM.
+  // What the function returns to its caller.
   int finish(const char* name) const {
     if (error_ == cudaSuccess) return 0;
     cudaGetLastError();  // or a later, innocent call would report it again
@@ -48,7 +60,7 @@ class Call {
     snprintf(message, sizeof message, "CUDA could not launch %s: %s.", name,
              too_old ? "this GPU is older than the one that the model is compiled for, so compile it again here"
                      : cudaGetErrorString(error_));
-    TVMFFIErrorSetRaisedFromCStr("RuntimeError", message);
+    ttf_launch_failed(message);
     return -1;
   }
 
@@ -60,7 +72,6 @@ class Call {
   }
 
   const TVMFFIAny* arguments_;
-  int device_ = 0;
   cudaError_t error_ = cudaSuccess;
 };
 
