@@ -7,7 +7,7 @@ import pytest
 from tvm import relax
 from tvm.relax import op
 
-from tvm_tf_frontend.compiler.cpu import tir
+from tvm_tf_frontend.compiler.cpu import tir, units
 
 from .support import (
     INSTRUCTION_SETS,
@@ -220,6 +220,9 @@ def test_llvm_does_not_unroll_a_tiled_loop(monkeypatch, target):
     monkeypatch.setattr(tir, "multiply_add", lambda *args: written.append(args) or multiply_add(*args))
     rng = np.random.default_rng(0)
     x, w = random(rng, (1, 8, 26, 4)), random(rng, (3, 3, 4, 16))
-    compiled = build(lambda _, x: conv(x, const(w), (1, 1), (1, 1), [(0, 0)] * 2), [x], target=target)
-    code = compiled.cpu_code.module.inspect_source("ll")
+    modules, to_llvm = [], units.to_llvm
+    monkeypatch.setattr(units, "to_llvm", lambda *args: modules.append(to_llvm(*args)) or modules[-1])
+    monkeypatch.setenv("TVM_TF_CACHE", "0")
+    build(lambda _, x: conv(x, const(w), (1, 1), (1, 1), [(0, 0)] * 2), [x], target=target)
+    code = "".join(module.inspect_source("ll") for module in modules)
     assert 0 < len(re.findall(r"call .*@llvm\.fmuladd", code)) <= len(written)

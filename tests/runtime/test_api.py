@@ -41,7 +41,7 @@ def test_weights_in_loops_are_saved_after_the_code(recurrent, tmp_path):
     function, expected = recurrent
     ttf.compile(function).save(tmp_path / "model.so")
     saved = Library.read(tmp_path / "model.so")
-    _, *large = saved.weights
+    large = [weight for weight in saved.weights if weight.nbytes >= 256 * 256 * 4]
     assert large
     assert not any(weight.tobytes() in saved.code for weight in large)
     model = ttf.load(tmp_path / "model.so", threads=2)
