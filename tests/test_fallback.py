@@ -15,6 +15,7 @@ import tensorflow as tf
 import tvm
 
 import tvm_tf_frontend as ttf
+from tvm_tf_frontend.runtime.clusters import Clusters
 from tvm_tf_frontend.runtime.host import Host
 from tvm_tf_frontend.runtime.interface import ATTRIBUTE, Interface
 
@@ -208,6 +209,16 @@ def test_an_error_in_tensorflow_names_its_node_and_the_model_survives():
         assert list(pool.map(lambda n: model([str(n)]).item(), range(9))) == list(range(0, 18, 2))
     with tf.Graph().as_default():
         assert model(["4"]) == 8
+
+
+def test_any_other_failure_in_tensorflow_is_a_run_error(monkeypatch):
+    function = tf.function(tf.strings.to_number, input_signature=[tf.TensorSpec([None], tf.string)])
+    model = ttf.compile(function, fallback=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(Clusters, "_to_numpy", lambda *_: {}["key"])
+        with pytest.raises(ttf.RunError, match="KeyError"):
+            model(NUMBERS)
+    assert model(NUMBERS).tolist() == [1.5, -2, 8]
 
 
 def test_the_compile_reports_what_went_where_and_stock_tvm_can_run_it(caplog):

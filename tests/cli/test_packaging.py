@@ -11,8 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import tensorflow as tf
 
 import tvm_tf_frontend as ttf
+from tests.convert.test_signatures import Learner
 from tests.loading.support import DENSE_OF_X, X
 from tests.runtime.support import adder, on_the_vm, python
 from tests.standalone.support import WARNINGS, run
@@ -186,3 +188,12 @@ def test_a_model_that_needs_tensorflow_or_the_vm_is_refused(tvm_tf, files):
             outcome = tvm_tf("compile", source, *arguments.split())
             assert outcome.code == 4 and message in " ".join(outcome.err.split())
     assert sorted(os.listdir()) == ["fallback.so", "vm.so"]
+
+
+def test_several_signatures_in_one_library(tvm_tf):
+    learner = Learner()
+    tf.saved_model.save(learner, "learner", {"infer": learner.infer, "count": learner.count})
+    both = "learner", "--signature", "count", "--signature", "infer"
+    assert tvm_tf("compile", *both, "-o", "both.so").code == 0
+    assert list(ttf.load("both.so").signatures) == ["count", "infer"]
+    assert "give --signature once" in tvm_tf("verify", *both).err

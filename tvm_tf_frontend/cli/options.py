@@ -45,7 +45,10 @@ class ModelOptions:
         _model_option(metavar="NAMES", help="The tensors to feed, as in 'a,b:1' or 'x:0[-1,28,28,3]'."),
     ] = None
     outputs: Annotated[list[str] | None, _model_option(metavar="NAMES", help="The tensors to return.")] = None
-    signature: Annotated[str | None, _model_option(metavar="NAME", help="A SavedModel's signature.")] = None
+    signature: Annotated[
+        list[str] | None,
+        _model_option(metavar="NAME", help="A SavedModel's signature. Repeat it for several in one library."),
+    ] = None
     tags: Annotated[
         str | None, _model_option("--tags", metavar="TAGS", help="A SavedModel's tag set, as in 'serve,gpu'.")
     ] = None
@@ -70,7 +73,7 @@ class ModelOptions:
             "inputs": [name for name, _ in inputs] if self.inputs else None,
             "outputs": parse_names(self.outputs) if self.outputs else None,
             "shape": shape,
-            "signature": self.signature,
+            "signature": self.signature[0] if self.signature and len(self.signature) == 1 else self.signature,
             "tags": self.tags,
             "allow_lambda": self.allow_lambda,
         }

@@ -69,7 +69,8 @@ def set_up_trial(
 
     steps.check_target(build)
     # A mistake in these should not wait for TensorFlow.
-    options.for_loading()
+    if isinstance(options.for_loading()["signature"], list):
+        raise UsageError("TensorFlow is run on one signature at a time, so give --signature once.")
     given = arrays.read_arrays(data) if data else {}
     if not timed:
         announce("Importing TensorFlow")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import Error, RunError
 from ..arrays import numpy_dtype
 from ..clusters import Clusters
 from . import abi, dlpack
@@ -61,6 +62,15 @@ def fallback(clusters: Clusters, handles: Handles, raised: list[BaseException]) 
             latest[:] = given, tensors
             results[0], result_count[0] = tensors, len(given)
         except BaseException as error:
-            raised.append(error)
+            raised.append(_for_caller(error))
 
     return ctypes.pointer(abi.Fallback(abi.RunCluster(run), abi.Forget(handles.pop)))
+
+
+def _for_caller(error: BaseException) -> BaseException:
+    """A failure in TensorFlow is a RunError. Ctrl-C and the like stay what they are."""
+    if isinstance(error, Error) or not isinstance(error, Exception):
+        return error
+    failure = RunError(f"TensorFlow failed on the nodes that are left to it: {type(error).__name__}: {error}")
+    failure.__cause__ = error
+    return failure
