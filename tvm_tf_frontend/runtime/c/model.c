@@ -52,6 +52,7 @@ static int read_weights(ttf_model* model, const char* base) {
 static bool read_interface(ttf_model* model) {
   Json interface = json_field(model->manifest, "interface");
   Json signatures = json_field(interface, "signatures");
+  model->initial_state = json_field(model->manifest, "initial_state");
   model->needs_fallback = *json_field(interface, "host") == '{';
   bool downloads_feeds = model->needs_fallback && DEVICE != kDLCPU;
   if (downloads_feeds && !feeds_read(model, json_field(json_field(interface, "host"), "clusters"))) return false;

@@ -149,6 +149,7 @@ struct ttf_model {
   int weight_count, signature_count;
   Signature* signatures;
   Specs variables;
+  Json initial_state;
   bool needs_fallback;
   /* On a GPU, the names and dtypes of each cluster's inputs. */
   Json* feeds;

@@ -42,7 +42,7 @@ static int first_value(Call* call, Value* result, const Spec* spec, Json entry) 
 
 int state_read(Call* call, Value* variables) {
   ttf_model* model = call->model;
-  Json entry = model->state.owner ? NULL : json_first(json_field(model->manifest, "initial_state"));
+  Json entry = json_first(model->initial_state);
   for (int k = 0; k < model->variables.count; k++) {
     if (model->state.owner) {
       ttf_share(&variables[k], &values_of(model->state.owner)[k]);

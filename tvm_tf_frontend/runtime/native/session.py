@@ -8,6 +8,7 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy import ndarray
 
 from ..arrays import LARGE, numpy_dtype
 from ..feeds import Inputs
@@ -17,8 +18,9 @@ from . import abi, callbacks, dlpack
 if TYPE_CHECKING:
     from .engine import NativeEngine
 
-# No other array has this very dtype.
-NOT_STAGED = np.empty(0, np.dtype([]))
+# An array, with its dtype and shape, which are quicker to read from here.
+Staged = tuple[Any, Any, Any]
+NOT_STAGED: Staged = (None, None, None)
 
 
 class Session:
@@ -50,13 +52,15 @@ class Session:
     def call(self, values: Sequence[Any]) -> list[Any]:
         """Small models spend most of their time here, so it is kept flat."""
         try:
-            for staged, value in zip(self._staged, values):  # noqa: B905 - the keyword costs 0.2 µs
+            position = 0  # `zip` would cost 0.15 µs
+            for staged, dtype, shape in self._staged:
                 # An array like the last one has passed every check already.
-                if type(value) is np.ndarray and value.dtype is staged.dtype and value.shape == staged.shape:
-                    staged[...] = value
-                else:
+                value = values[position]
+                if type(value) is not ndarray or value.dtype is not dtype or value.shape != shape:
                     self._restage(values)
                     break
+                staged[...] = value
+                position += 1
             if get_ident() != self._caller:
                 self._adopt_caller()
             if status := self._run(self._address):
@@ -80,12 +84,12 @@ class Session:
         staged = [*map(stage, self._inputs.specs, checked)]
         for position, array in enumerate(staged):
             self._tensors[position] = (self._handles.add if array.dtype == object else dlpack.describe)(array)
-        self._staged = staged
+        self._staged = [(array, array.dtype, array.shape) for array in staged]
         self._needs_tidying = bool(self.request.fallback) or not all(map(_is_kept, staged))
 
     def _tidy(self) -> None:
         """Or the caller's arrays would live until the next call."""
-        self._staged = [array if _is_kept(array) else NOT_STAGED for array in self._staged]
+        self._staged = [x if x is not NOT_STAGED and _is_kept(x[0]) else NOT_STAGED for x in self._staged]
         self._handles.clear()
 
     def _take_results(self) -> list[dlpack.Output | None]:
