@@ -60,9 +60,9 @@ class Scheduler:
         if 0 in kernel.domain:
             return [Launch(None, (), kernel.output, ())]
         flops = kernel.anchor.flops() if kernel.anchor else None
-        # A core does about sixteen flops a cycle, or moves one element.
+        # A core moves about one element a cycle.
         moved = ix.total([ix.product(kernel.domain), *(x.size for x in kernel.inputs)])
-        work = moved if flops is None else flops // 16 + ix.product(kernel.domain)
+        work = kernel.anchor.work() if kernel.anchor else moved
         launches = [replace(x, nodes=kernel.names, work=work) for x in self._backend.launches(kernel)]
         for number, launch in enumerate(launches):
             self.record(

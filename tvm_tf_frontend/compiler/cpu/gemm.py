@@ -22,6 +22,8 @@ from .tiles import Accumulators, Microkernel, Stream
 PANEL = ix.symbol("panel", is_size=True)
 # Each K block starts its sums afresh, which keeps the rounding error of a long one small.
 _LONGEST_K_BLOCK = 2048
+# CHUNK_WORK in runtime/c/parallel.c.
+_ONE_CHUNK = 1 << 22
 
 
 @dataclass(eq=False, repr=False)
@@ -46,6 +48,11 @@ class Gemm(Scheduled):
 
     def flops(self) -> Index:
         return 2 * self.size * ix.product(self.depth)
+
+    def work(self) -> Index:
+        """Every chunk reads all of the right operand, so a long sum of few rows gets one for each thread."""
+        is_long = ix.is_negative(4 * ix.product(self.shape[:-1]) - ix.product(self.depth))
+        return ix.select(is_long, ix.minimum(super().work(), _ONE_CHUNK), super().work())
 
     def schedule(self, kernel: FusedKernel, machine: Cpu) -> Schedule:
         return GemmSchedule(kernel, machine)

@@ -125,6 +125,10 @@ class Anchor(Node):
     def flops(self) -> Index:
         raise NotImplementedError
 
+    def work(self) -> Index:
+        """About how many cycles it takes. The runtime cuts a kernel into more chunks the more that is."""
+        return self.flops() // 16 + self.size
+
     def accepts(self, body: Expr, address: Index) -> bool:
         """Whether the kernel can compute `body` from each result, and store it at `address`."""
         return True

@@ -3,13 +3,18 @@
 
 #include <sys/mman.h>
 
+/* They save misses of the TLB, but memory is then taken 2 MiB at a time. */
+enum { WORTH_HUGE_PAGES = 16 << 20 };
+
 const DLDeviceType DEVICE = kDLCPU;
 
 const char* device_open(void) { return NULL; }
 
 void* device_allocate(size_t bytes) {
   void* memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  return memory == MAP_FAILED ? NULL : memory;
+  if (memory == MAP_FAILED) return NULL;
+  if (bytes >= WORTH_HUGE_PAGES) madvise(memory, bytes, MADV_HUGEPAGE);
+  return memory;
 }
 
 void device_free(void* memory, size_t bytes) { munmap(memory, bytes); }

@@ -17,7 +17,8 @@ _Static_assert(sizeof(Object) <= ALIGNMENT, "a small block's data follows its he
 
 struct Heap {
   Object* free[SIZE_CLASSES];
-  int64_t lent;
+  /* The blocks that callers hold, and the most outputs of a call. */
+  int64_t lent, most_outputs;
   bool is_closed;
 };
 
@@ -77,16 +78,18 @@ void heap_close(Heap* heap) {
 
 Heap* heap_lend(Call* call) {
   lock();
-  call->model->heap->lent++;
+  Heap* heap = call->model->heap;
+  heap->lent++;
+  if (call->request->output_count > heap->most_outputs) heap->most_outputs = call->request->output_count;
   unlock();
-  return call->model->heap;
+  return heap;
 }
 
 void heap_take_back(Heap* heap, Object* object) {
   lock();
   heap->lent--;
-  /* Two spares of a size serve the next call. A caller that frees many outputs at once wants the memory back. */
-  bool is_spare = !heap->free[object->size_class] || !heap->free[object->size_class]->next;
+  /* The next call needs the last one's blocks. A caller that frees many calls' outputs wants the memory back. */
+  bool is_spare = heap->lent < 2 * heap->most_outputs || !heap->free[object->size_class];
   /* Only a GPU lends small blocks, and to free one there is to wait for the GPU. */
   is_spare |= object->size_class < POOLED_CLASS;
   if (is_spare) push(&heap->free[object->size_class], object);

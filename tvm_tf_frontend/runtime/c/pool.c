@@ -9,6 +9,7 @@
 #include <semaphore.h>
 #include <signal.h>
 #include <stdio.h>
+#include <time.h>
 
 enum { MOST_WORKERS = 1023 };
 /* In nanoseconds: how long a thread spins before it sleeps or yields, and a wait that shows a worker lost its core. */
@@ -96,19 +97,30 @@ static void hire(int count) {
   pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-static void take_back(Worker* worker, const Job* job) {
-  uintptr_t offered = (uintptr_t)job;
-  if (atomic_compare_exchange_strong(&worker->mailbox, &offered, IDLE)) return;
-  for (int spin = 0; worker->mailbox == (uintptr_t)job + TAKEN; spin += spin < 4096) {
-    spin < 4096 ? pause_briefly() : (void)sched_yield();
-  }
+static int64_t time_on_core(const Worker* worker) {
+  clockid_t clock;
+  struct timespec time;
+  if (pthread_getcpuclockid(worker->thread, &clock) || clock_gettime(clock, &time)) return 0;
+  return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+/* Gives how long the caller has waited while the worker had no core. */
+static int64_t take_back(Worker* worker, const Job* job) {
+  uintptr_t offered = (uintptr_t)job, taken = offered + TAKEN;
+  if (atomic_compare_exchange_strong(&worker->mailbox, &offered, IDLE)) return 0;
+  for (int spin = 0; spin < 4096 && worker->mailbox == taken; spin++) pause_briefly();
+  if (worker->mailbox != taken) return 0;
+  int64_t off_core = now() - time_on_core(worker);
+  while (worker->mailbox == taken) sched_yield();
+  return now() - time_on_core(worker) - off_core;
 }
 
 /* A worker that loses its core in mid-task stalls its caller for a whole time slice. Then working alone is quicker. */
-static void note_wait(int64_t start, int64_t finished, int64_t end) {
-  if (end - finished < STALL || end - finished < finished - start) return;
+static void note_stall(int64_t worked, int64_t stalled) {
+  if (stalled < STALL || stalled < worked) return;
+  int64_t end = now();
   bool is_lasting = end < alone_until + 4 * alone_for;
-  int64_t span = is_lasting ? 2 * alone_for : end - finished;
+  int64_t span = is_lasting ? 2 * alone_for : stalled;
   alone_for = span < LONGEST_ALONE ? span : LONGEST_ALONE;
   alone_until = end + (is_lasting ? alone_for : 0);
 }
@@ -124,9 +136,9 @@ static void share(const ttf_pool* pool, int threads, void (*work)(void* data, in
     if (post(workers[k], (uintptr_t)&job)) helpers[count++] = workers[k];
   }
   work(data, 0);
-  int64_t finished = now();
-  while (count--) take_back(helpers[count], &job);
-  note_wait(start, finished, now());
+  int64_t worked = now() - start, stalled = 0;
+  while (count--) stalled += take_back(helpers[count], &job);
+  note_stall(worked, stalled);
 }
 
 const ttf_pool* pool_open(void) {
