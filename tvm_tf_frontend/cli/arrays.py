@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import tvm_ffi
 
 from ..errors import LoadError, UsageError
 from ..runtime.feeds import Inputs
@@ -119,4 +118,4 @@ def _generate(spec: TensorSpec, shape: list[int], random: np.random.Generator) -
 
 
 def check_inputs(feeds: Mapping[str, np.ndarray], specs: Sequence[TensorSpec]) -> None:
-    Inputs(specs).checked(feeds.values(), tvm_ffi.device("cpu"))
+    Inputs(specs).checked(feeds.values())

@@ -19,7 +19,7 @@ from ..graph.functional import SPELLINGS
 from ..graph.ir import Node
 from ..graph.placement import Policy
 from ..rules import supported_ops
-from ..runtime import clusters as runtime
+from ..runtime import needs
 from ..runtime import host as _registers_run_cluster  # noqa: F401 - so that the module loads in any VM
 from ..runtime.interface import ATTRIBUTE, RUN_CLUSTER, Interface
 from ..symbolic import dtypes
@@ -73,7 +73,7 @@ def convert(
     if not calls.clusters:
         return conversion
     spec = pack(calls.clusters, source.assets)
-    _log.info(summary(runtime.report(spec)))
+    _log.info(summary(needs.report(spec)))
     interface = replace(Interface.from_json(str(conversion.module.attrs[ATTRIBUTE])), host=spec)
     return replace(conversion, module=conversion.module.with_attr(ATTRIBUTE, interface.to_json()))
 

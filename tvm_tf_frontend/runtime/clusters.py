@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import importlib
-import importlib.util
 import os
 import re
 import tempfile
@@ -25,22 +24,6 @@ def pack_bytes(data: bytes) -> str:
 
 def _unpack_bytes(text: str) -> bytes:
     return zlib.decompress(base64.b64decode(text))
-
-
-def report(spec: Mapping[str, Any] | None) -> list[list[dict[str, str]]]:
-    """For each cluster its nodes, each with its `name`, its `op` and the `reason` it is there."""
-    return [cluster["nodes"] for cluster in spec["clusters"]] if spec else []
-
-
-def why_not_here(spec: Mapping[str, Any] | None) -> str | None:
-    if spec is None or importlib.util.find_spec("tensorflow") is not None:
-        return None
-    ops = sorted({node["op"] for nodes in report(spec) for node in nodes} - {"Identity", "NoOp"})
-    return (
-        f"it needs TensorFlow, which is not installed, to run {', '.join(ops[:6]) or 'some nodes'}"
-        f"{' and more' * (len(ops) > 6)}. Run `pip install tensorflow`, or compile it again without "
-        "`fallback` and `host_ops`, cutting those ops off with `inputs=`"
-    )
 
 
 class Clusters:

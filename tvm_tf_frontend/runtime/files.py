@@ -1,7 +1,6 @@
 """Writing a file so that nobody ever sees a part of it."""
 
 import os
-import secrets
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -32,7 +31,7 @@ def _draft(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, Path]]:
     """A new file, which is removed afterwards, and the real path beside which it lies."""
     try:
         target = _target(path)
-        temporary = target.with_name(f".{secrets.token_hex(8)}.partial")
+        temporary = target.with_name(f".{os.urandom(8).hex()}.partial")
         try:
             with open(temporary, "xb") as file:
                 yield file, target

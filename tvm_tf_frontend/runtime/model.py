@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import LoadError, RunError, UsageError
-from . import clusters, feeds
+from . import feeds, needs
 from . import threads as thread_pool
 from .engine import Engine
 from .feeds import Inputs, describe
@@ -115,7 +115,7 @@ class Model(Function):
     @property
     def clusters(self) -> list[list[dict[str, str]]]:
         """What runs in TensorFlow: for each cluster its nodes, each with a `name`, `op` and `reason`."""
-        return clusters.report(self.manifest.interface.host)
+        return needs.report(self.manifest.interface.host)
 
     @property
     def threads(self) -> int:
@@ -161,7 +161,7 @@ def load(
 
 
 def why_not_here(manifest: Manifest) -> str | None:
-    return manifest.machine.why_not_here(manifest.is_native) or clusters.why_not_here(manifest.interface.host)
+    return manifest.machine.why_not_here(manifest.is_native) or needs.why_not_here(manifest.interface.host)
 
 
 def _open(library: Library, threads: int, memory_limit: int | None) -> Engine | str:

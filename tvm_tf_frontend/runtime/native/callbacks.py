@@ -3,14 +3,16 @@
 import ctypes
 import itertools
 from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...errors import Error, RunError
 from ..arrays import numpy_dtype
-from ..clusters import Clusters
 from . import abi, dlpack
+
+if TYPE_CHECKING:
+    from ..clusters import Clusters
 
 
 def signal_watcher(raised: list[BaseException]) -> Any:
@@ -44,7 +46,7 @@ class Handles(dict[int, Any]):
         return dlpack.handle(number)
 
 
-def fallback(clusters: Clusters, handles: Handles, raised: list[BaseException]) -> Any:
+def fallback(clusters: "Clusters", handles: Handles, raised: list[BaseException]) -> Any:
     latest: list[Any] = []
 
     def value(tensor: abi.DLTensor, dtype: str) -> Any:

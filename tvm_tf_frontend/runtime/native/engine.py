@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from ..arrays import numpy_dtype
-from ..clusters import Clusters
 from ..engine import KernelRun, Runner
 from ..interface import Signature
 from ..library import Library
@@ -29,7 +28,8 @@ class NativeEngine:
         self._library, self._threads, self._state = library, threads, interface.state
         on_gpu = library.manifest.machine.device != "cpu"
         self._session: type[Session] = import_module(".gpu", __package__).GpuSession if on_gpu else Session
-        self.clusters = interface.host and Clusters(interface.host)
+        # Importing it would add a twentieth to the start of every process.
+        self.clusters = interface.host and import_module("..clusters", __package__).Clusters(interface.host)
         # TensorFlow changes its tables and variables in place, so those calls take turns.
         self._is_mutable = bool(interface.host and interface.host["mutable"])
         self._turn = threading.RLock() if self._is_mutable else nullcontext()
