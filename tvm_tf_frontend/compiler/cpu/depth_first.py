@@ -19,7 +19,7 @@ from .code import Memory, Register
 from .evaluate import Code
 from .machine import Cpu
 from .maps import MapSchedule
-from .schedule import Halo, Operands, Schedule, Scheduled
+from .schedule import ONE_CHUNK, Halo, Operands, Schedule, Scheduled
 
 _MOST_STAGES = 16
 
@@ -32,6 +32,10 @@ class Chain(Scheduled):
 
     def flops(self) -> Index:
         return ix.total(stage.anchor.flops() for stage in self.stages if stage.anchor)
+
+    def work(self) -> Index:
+        """Every chunk computes its halo anew."""
+        return ix.minimum(super().work(), ONE_CHUNK)
 
     def schedule(self, kernel: FusedKernel, machine: Cpu) -> Schedule:
         return ChainSchedule(kernel, machine)

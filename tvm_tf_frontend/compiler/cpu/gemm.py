@@ -15,15 +15,13 @@ from . import tiles
 from .code import Lanes, Memory
 from .evaluate import Code
 from .machine import Cpu
-from .schedule import IN_STEP, Epilogue, Halo, Operands, Results, Schedule, Scheduled
+from .schedule import IN_STEP, ONE_CHUNK, Epilogue, Halo, Operands, Results, Schedule, Scheduled
 from .tiles import Accumulators, Microkernel, Stream
 
 # In the address of the right operand, the number of the panel: the columns that one tile covers.
 PANEL = ix.symbol("panel", is_size=True)
 # Each K block starts its sums afresh, which keeps the rounding error of a long one small.
 _LONGEST_K_BLOCK = 2048
-# CHUNK_WORK in runtime/c/parallel.c.
-_ONE_CHUNK = 1 << 22
 
 
 @dataclass(eq=False, repr=False)
@@ -52,7 +50,7 @@ class Gemm(Scheduled):
     def work(self) -> Index:
         """Every chunk reads all of the right operand, so a long sum of few rows gets one for each thread."""
         is_long = ix.is_negative(4 * ix.product(self.shape[:-1]) - ix.product(self.depth))
-        return ix.select(is_long, ix.minimum(super().work(), _ONE_CHUNK), super().work())
+        return ix.select(is_long, ix.minimum(super().work(), ONE_CHUNK), super().work())
 
     def schedule(self, kernel: FusedKernel, machine: Cpu) -> Schedule:
         return GemmSchedule(kernel, machine)

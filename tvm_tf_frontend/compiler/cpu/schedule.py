@@ -18,6 +18,8 @@ from .tir import Value
 
 # Enough independent vectors to keep two arithmetic units with a latency of four cycles busy.
 IN_STEP = 8
+# With no more `work` than this, a kernel is one chunk for each thread: CHUNK_WORK in runtime/c/parallel.c.
+ONE_CHUNK = 1 << 22
 
 
 @dataclass(frozen=True)
