@@ -19,8 +19,8 @@ from ..graph.functional import SPELLINGS
 from ..graph.ir import Node
 from ..graph.placement import Policy
 from ..rules import supported_ops
-from ..runtime import needs
 from ..runtime import host as _registers_run_cluster  # noqa: F401 - so that the module loads in any VM
+from ..runtime import needs
 from ..runtime.interface import ATTRIBUTE, RUN_CLUSTER, Interface
 from ..symbolic import dtypes
 from ..tf import ops

@@ -32,6 +32,8 @@ NEEDS_NATIVE = (
 
 # A smaller file is read, and not mapped.
 _WORTH_MAPPING = 1 << 20
+# A larger file may hold tables of which little is read.
+_WORTH_POPULATING = 64 << 20
 _MAGIC = b"TVM-TF\r\n"
 # The footer: the sizes of the code and of the manifest; then the CRC-32 up to here, the format, the magic.
 _SIZES, _SEAL = struct.Struct("<QQ"), struct.Struct("<II8s")
@@ -157,7 +159,9 @@ def _read(file: BufferedReader) -> Library:
     fields = json.loads(file.read(manifest_size))
     manifest = _manifest(fields)
     if manifest.is_native and size >= _WORTH_MAPPING:
-        content = np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
+        # One call maps all pages in less time than the first run's faults would.
+        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0) * (size <= _WORTH_POPULATING)
+        content = np.frombuffer(mmap.mmap(file.fileno(), size, flags, mmap.PROT_READ), np.uint8)
     else:
         file.seek(0)
         file.readinto((content := arrays.aligned_bytes(size)).data)

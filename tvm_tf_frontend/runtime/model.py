@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from importlib import import_module
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,8 +18,10 @@ from .feeds import Inputs, describe
 from .interface import Signature, TensorSpec
 from .library import Library, Manifest
 from .native.engine import NativeEngine
-from .profile import Profile, summarise
 from .text import printable
+
+if TYPE_CHECKING:
+    from .profile import Profile
 
 
 class Function:
@@ -30,6 +32,7 @@ class Function:
         self._signature, self._library, self._engine_or_reason = signature, library, engine
         self._inputs = Inputs(signature.inputs)
         self._input_names = tuple(spec.name for spec in signature.inputs)
+        self._only_input: Any = self._input_names[0] if len(self._input_names) == 1 else object()
         self._output_names = tuple(spec.name for spec in signature.outputs)
         if not isinstance(engine, str):
             self._run = engine.runner(signature)
@@ -44,12 +47,16 @@ class Function:
 
     def run(self, feeds: Mapping[str, Any] | None = None, *, timeout: float | None = None) -> dict[str, Any]:
         """The outputs by name, in order, for the inputs by name. Past `timeout` seconds, a RunError."""
-        if type(feeds) is dict and tuple(feeds) == self._input_names:
+        name = self._only_input
+        # The smallest models notice each tenth of a microsecond here.
+        if type(feeds) is dict and name in feeds and len(feeds) == 1:
+            values = [feeds[name]]
+        elif type(feeds) is dict and tuple(feeds) == self._input_names:
             values = [*feeds.values()]
         else:
             values = self._inputs.in_order((), {} if feeds is None else feeds)
         outputs = self._run(values) if timeout is None else self._run(values, _positive("timeout", timeout))
-        if len(outputs) == 1:  # A third of the time that `zip` takes, which the smallest models notice.
+        if len(outputs) == 1:
             return {self._output_names[0]: outputs[0]}
         return dict(zip(self._output_names, outputs, strict=True))
 
@@ -59,8 +66,10 @@ class Function:
         outputs = self._run(positional if complete else self._inputs.in_order(positional, named))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def profile(self, feeds: Mapping[str, Any] | None = None, repeat: int = 10) -> Profile:
+    def profile(self, feeds: Mapping[str, Any] | None = None, repeat: int = 10) -> "Profile":
         """Each kernel's median time over `repeat` runs. The state stays as it is."""
+        from .profile import summarise
+
         if repeat < 1:
             raise UsageError(f"repeat must be at least 1, not {repeat}.")
         values = self._inputs.in_order((), {} if feeds is None else feeds)

@@ -56,12 +56,8 @@ class NativeEngine:
             except IndexError:
                 session = self._session(self, signature)
             try:
-                if timeout:
-                    session.request.timeout = timeout
-                return session.call(values)
+                return session.call_within(timeout, values) if timeout else session.call(values)
             finally:
-                if timeout:
-                    session.request.timeout = 0
                 idle.append(session)
 
         return self._in_turn(run) if self._is_mutable else run

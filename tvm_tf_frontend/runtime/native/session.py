@@ -60,7 +60,7 @@ class Session:
                     self._restage(values)
                     break
                 staged[...] = value
-                position += 1
+                position += 1  # noqa: SIM113
             if get_ident() != self._caller:
                 self._adopt_caller()
             if status := self._run(self._address):
@@ -71,6 +71,13 @@ class Session:
         finally:
             if self._needs_tidying:
                 self._tidy()
+
+    def call_within(self, seconds: float, values: Sequence[Any]) -> list[Any]:
+        self.request.timeout = seconds
+        try:
+            return self.call(values)
+        finally:
+            self.request.timeout = 0
 
     def _adopt_caller(self) -> None:
         """Only the main thread runs signal handlers."""
