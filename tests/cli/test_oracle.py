@@ -35,6 +35,13 @@ def answer(model, *arrays, optimised=False):
     return result
 
 
+def test_a_function_is_fed_its_quantised_dtype():
+    function = tf.function(
+        lambda x: tf.quantization.dequantize(x, 0.0, 510.0), input_signature=[tf.TensorSpec([2], tf.quint8)]
+    )
+    assert answer(function, np.uint8([1, 200])).tolist() == [2, 400]
+
+
 @pytest.fixture
 def grappler():
     """TensorFlow's default, for the functions that this thread traces and calls."""

@@ -23,6 +23,7 @@ from tvm_tf_frontend.compiler.cpu import function, general
 from tvm_tf_frontend.emit.tensors import to_tvm
 from tvm_tf_frontend.runtime.interface import ATTRIBUTE, Interface
 from tvm_tf_frontend.tf import oracle
+from tvm_tf_frontend.tf.values import as_array
 
 BATCH = 24
 TOLERANCE = {
@@ -217,7 +218,7 @@ def _graph_of(cases, unknown, references=False):
                 ]
                 build = (references and case.reference) or case.build
                 outputs.append([tf.identity(x).name for x in tf.nest.flatten(build(*placeholders))])
-            feeds.update({p.name: array for p, array in zip(placeholders, case.arrays, strict=True)})
+            feeds.update({p.name: as_array(x) for p, x in zip(placeholders, case.arrays, strict=True)})
             assert references or case.op in _ops_in(graph, first_node), f"the case has no {case.op} node"
     return graph, feeds, outputs
 

@@ -13,7 +13,7 @@ operands that are not constant. Any other op is folded if its operands are const
 [fallback](fallback.md) or [a rule](adding-an-op.md).
 
 Two limits hold for all. Every tensor's rank must be known, so an operand whose length is a rank, such as
-Reshape's shape, must have a known length. And strings and quantised dtypes are not compiled.
+Reshape's shape, must have a known length. And strings are not compiled.
 """
 
 

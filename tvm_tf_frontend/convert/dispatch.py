@@ -7,6 +7,7 @@ from typing import Any
 from ..emit import Builder, Tensor
 from ..emit.values import Opaque, Value
 from ..errors import GraphError, UnsupportedError
+from ..graph.edit import dtype_of
 from ..graph.ir import DType, Graph, Node, Ref
 from ..rules import RULES, Rule
 from ..rules.registry import Matmul
@@ -61,7 +62,11 @@ def why_invalid(node: Node, operands: Sequence[Value]) -> str | None:
     tensors = [x for x in operands if isinstance(x, Tensor)]
     if len(tensors) < len(operands) or next(node.subgraphs(), None):
         return None
-    arguments = [Node(f"{node.name}/{position}", "_Arg") for position in range(len(tensors))]
+    declared = ops.arg_dtypes(ops.input_args(node.op), node.attrs) if ops.op_def(node.op) else ()
+    arguments = [
+        Node(f"{node.name}/{position}", "_Arg", dtypes=declared[position : position + 1] or None)
+        for position in range(len(tensors))
+    ]
     alone = replace(node, inputs=tuple(Ref(argument.name) for argument in arguments), controls=())
     names = tuple(argument.name for argument in arguments)
     try:
@@ -71,14 +76,23 @@ def why_invalid(node: Node, operands: Sequence[Value]) -> str | None:
     return None
 
 
+def input_dtypes(graph: Graph, operands: Sequence[Tensor | Opaque]) -> list[str]:
+    """The operands' dtypes as TensorFlow knows them. Only the graph says which integers are quantised."""
+    declared = (dtype_of(graph.nodes, Ref(name)) or "" for name in graph.inputs)
+    return [
+        dtype if dtypes.plain(dtype) == value.dtype else value.dtype
+        for dtype, value in zip(declared, operands, strict=True)
+    ]
+
+
 def infer(graph: Graph, operands: Sequence[Tensor | Opaque], *, strict: bool = False) -> list[Any]:
     """TensorFlow's own idea of a graph's outputs."""
     inference = Inference()
     arguments = [
-        inference.known(value.constant, value.dtype)
+        inference.known(value.constant, dtype)
         if isinstance(value, Tensor) and value.constant is not None
-        else inference.unknown(value.dtype, None if value.shape is None else tensor_shape(value.shape))
-        for value in operands
+        else inference.unknown(dtype, None if value.shape is None else tensor_shape(value.shape))
+        for value, dtype in zip(operands, input_dtypes(graph, operands), strict=True)
     ]
     return inference.run(graph, arguments, strict=strict)
 
@@ -91,7 +105,8 @@ def _fold(b: Builder, node: Node, operands: Sequence[Any], rule: Rule | None) ->
     arrays = ops.evaluate(node, [x.constant for x in operands])
     if arrays is None:
         return None
-    return [Tensor(dtype, array.shape, array) for dtype, array in zip(node.dtypes or (), arrays, strict=True)]
+    pairs = zip(node.dtypes or (), arrays, strict=True)
+    return [Tensor(dtypes.plain(dtype), array.shape, array) for dtype, array in pairs]
 
 
 def _refuse_host_values(operands: Sequence[Value]) -> None:
@@ -122,7 +137,9 @@ def _keywords(node: Node, rule: Rule) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    return str(value) if isinstance(value, DType) else value
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return dtypes.plain(value) if isinstance(value, DType) else value
 
 
 def _as_list(results: Any) -> list[Value]:
@@ -132,9 +149,10 @@ def _as_list(results: Any) -> list[Value]:
 def _check_results(node: Node, results: Sequence[Value]) -> None:
     if node.dtypes is None:
         return
+    wanted = [*map(dtypes.plain, node.dtypes)]
     given = [
         value.dtype if isinstance(value, Tensor) else dtype
-        for value, dtype in zip(results, node.dtypes, strict=False)
+        for value, dtype in zip(results, wanted, strict=False)
     ]
-    if len(results) != len(node.dtypes) or given != list(node.dtypes):
-        raise UnsupportedError(f"its rule returned {list(results)}, where the op gives {list(node.dtypes)}")
+    if len(results) != len(wanted) or given != wanted:
+        raise UnsupportedError(f"its rule returned {list(results)}, where the op gives {wanted}")

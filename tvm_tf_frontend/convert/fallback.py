@@ -30,12 +30,13 @@ from ..tf.load.boundary import suggest
 from ..tf.resources import FORMER_OP, use_resources
 from ..tir.writer import int64
 from . import module
-from .dispatch import infer
+from .dispatch import infer, input_dtypes
 from .module import Conversion
 from .unsupported import unsupported_nodes
 
 _log = logging.getLogger("tvm_tf_frontend")
 
+_COMPILED = dtypes.NUMERIC | dtypes.QUANTISED
 # Each refusal costs a conversion. After this many of like nodes, the rest of them go to the host untried.
 _PATIENCE = 3
 # A variable might be TensorFlow's in one signature, and compiled in another.
@@ -107,7 +108,7 @@ class _Chooser:
         self._refusals: Counter[Any] = Counter()
 
     def policy(self) -> Policy:
-        return Policy(dtypes.NUMERIC, self._folds, self._reason, strings=self.fallback)
+        return Policy(_COMPILED, self._folds, self._reason, strings=self.fallback)
 
     def learn(self, error: UnsupportedError) -> bool:
         """Note a refusal, and say whether another attempt can do better."""
@@ -152,7 +153,7 @@ class _Calls:
         values = [value for value in operands if isinstance(value, Tensor | Opaque)]
         if len(values) < len(operands):
             raise UnsupportedError("a list or a handle cannot pass from compiled code to TensorFlow")
-        self.clusters[cluster] = [value.dtype for value in values]
+        self.clusters[cluster] = input_dtypes(cluster.graph, values)
         number = list(self.clusters).index(cluster)
         arguments = [b.expr(value) if isinstance(value, Tensor) else b.use(value.var) for value in values]
         b.forbid_speculation()
@@ -167,7 +168,7 @@ def _handle(b: Builder) -> Resource:
 
 def _result(b: Builder, var: Any, inferred: Any) -> Value:
     """A result of unknown rank stays opaque, which sends its readers to the host as well."""
-    dtype = inferred.dtype.base_dtype.name
+    dtype = dtypes.plain(inferred.dtype.base_dtype.name)
     shape = None if inferred.shape.rank is None else tuple(inferred.shape.as_list())
     if dtype not in dtypes.NUMERIC or shape is None:
         return Opaque(dtype, var, shape)
@@ -178,7 +179,7 @@ def suggest_cut(source: Source, refused: Iterable[Node]) -> dict[str, list[str]]
     """The `inputs` and `outputs` options that would leave these nodes out. Empty if there are none."""
     graph = source.graph
     strings = (node for node in graph.walk() if _computes_strings(node))
-    cut = find_cut(graph, {*refused, *strings}, dtypes.NUMERIC)
+    cut = find_cut(graph, {*refused, *strings}, _COMPILED)
     if cut is None:
         return {}
     names = dict(zip(graph.inputs, source.input_names, strict=True))

@@ -129,7 +129,7 @@ def _user_rules(rules: Mapping[str, Callable[..., Any]]) -> dict[str, Rule]:
 
 
 def _input(b: Builder, node: Node, name: str, named: dict[str, Dim]) -> Tensor | Opaque:
-    dtype, shape = str(node.attrs["dtype"]), node.attrs["shape"].dims
+    dtype, shape = dtypes.plain(node.attrs["dtype"]), node.attrs["shape"].dims
     if dtype == "string":
         return Opaque(
             dtype,
@@ -210,7 +210,9 @@ def _input_specs(source: Source) -> tuple[TensorSpec, ...]:
     placeholders = [source.graph.nodes[name].attrs for name in source.graph.inputs]
     defaults = {name: as_default(array) for name, array in source.defaults.items()}
     return tuple(
-        TensorSpec(name, str(attrs["dtype"]), attrs["shape"].dims, tuple(aliases), defaults.get(name))
+        TensorSpec(
+            name, dtypes.plain(attrs["dtype"]), attrs["shape"].dims, tuple(aliases), defaults.get(name)
+        )
         for name, attrs, aliases in zip(source.input_names, placeholders, source.input_aliases, strict=True)
     )
 

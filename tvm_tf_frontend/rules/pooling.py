@@ -88,14 +88,10 @@ def avg_pool(b: Builder, x: Tensor, *, ksize: Ints, strides: Ints, padding: str,
     if not windows.has_static_padding(window):  # the padding was counted
         area = dims.product(windows.taps(window))
         padded = mean
-        mean = b.compute(mean.shape, mean.dtype, lambda *i: padded[i] * area / _population(window, i[1:-1]))
+        mean = b.compute(
+            mean.shape, mean.dtype, lambda *i: padded[i] * area / windows.population(window, i[1:-1])
+        )
     return layout.leave(b, b.cast(mean, x.dtype))
-
-
-def _population(window: Window, at: Sequence[Any]) -> Any:
-    """How many elements of a window are not padding."""
-    ranges = [windows.inside(axis, i) for axis, i in zip(window, at, strict=True)]
-    return dims.product(end - start for start, end in ranges)
 
 
 def _suits_relax(x: Tensor, window: Window) -> bool:
@@ -260,7 +256,9 @@ def avg_pool_grad(
     window = _window(b, shape, layout, ksize, strides, padding)
     gradient = _pooled(b, gradient, layout, shape, window)
     shares = b.compute(
-        gradient.shape, dtypes.working(gradient.dtype), lambda *i: gradient[i] / _population(window, i[1:-1])
+        gradient.shape,
+        dtypes.working(gradient.dtype),
+        lambda *i: gradient[i] / windows.population(window, i[1:-1]),
     )
 
     def element(n: Any, *i: Any) -> Any:

@@ -10,12 +10,19 @@ HALVES = frozenset({"float16", "bfloat16"})
 FLOATS = HALVES | {"float32", "float64"}
 COMPLEX = frozenset({"complex64", "complex128"})
 NUMERIC = INTEGERS | FLOATS | COMPLEX | {"bool"}
+# A graph's names for integers that stand for the levels of a range. Past the graph they are `plain`.
+QUANTISED = frozenset({"qint8", "quint8", "qint16", "quint16", "qint32"})
 # What a tensor may be if its elements are to be symbols.
 SYMBOLIC = frozenset({"int32", "int64", "bool"})
 
 
 def is_float(dtype: str) -> bool:
     return dtype in FLOATS
+
+
+def plain(dtype: str) -> str:
+    """The dtype in which compiled code holds a graph's tensor."""
+    return dtype[1:] if dtype in QUANTISED else str(dtype)
 
 
 @cache

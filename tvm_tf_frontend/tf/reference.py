@@ -24,7 +24,7 @@ from .load.checkpoint import Checkpoint
 from .load.initial import CHECKPOINT_KEY, table_initialisers, variable_initialisers
 from .load.program import Program
 from .proto.decode import PLACEHOLDERS, Nodes, parse_ref
-from .values import as_array, error_text
+from .values import as_array, as_tensor, error_text
 
 Runner = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
@@ -103,7 +103,10 @@ def _is_whole_function(program: Program, boundary: Boundary) -> bool:
 def _function(function: Any, optimised: bool) -> Runner:
     def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         with _reported(), contextlib.nullcontext() if optimised else oracle.calling():
-            results = function._call_flat([tf.constant(array) for array in arrays], function.captured_inputs)
+            tensors = [
+                as_tensor(x, like.dtype.name) for x, like in zip(arrays, function.inputs, strict=False)
+            ]
+            results = function._call_flat(tensors, function.captured_inputs)
         flat = tf.nest.flatten(results, expand_composites=True)
         return [as_array(result) for result in flat if result is not None]
 

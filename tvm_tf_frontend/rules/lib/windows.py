@@ -169,6 +169,12 @@ def inside(axis: Slide, window: Any) -> tuple[Any, Any]:
     return maths.maximum(start, 0), maths.minimum(start + axis.taps, axis.size)
 
 
+def population(window: Window, at: Sequence[Any]) -> Any:
+    """Inside a kernel: how many elements of a window are not padding."""
+    ranges = [inside(axis, i) for axis, i in zip(window, at, strict=True)]
+    return dims.product(end - start for start, end in ranges)
+
+
 def sum_over_windows(window: Window, position: Sequence[Any], dtype: str, term: Callable[..., Any]) -> Any:
     """Inside a kernel: the sum of `term(*at)` over the windows that span a position of the input."""
     ranges = [
