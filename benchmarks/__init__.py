@@ -9,6 +9,8 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="",
     OPENBLAS_NUM_THREADS="1",
     ORT_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    NNCF_CI="1",  # NNCF reports no usage when this is set
 )
 # A bare `import openvino` imports its converter, which reports usage as it is imported.
 sys.modules["openvino.tools.ovc"] = None

@@ -14,11 +14,18 @@ import numpy as np
 import tvm_tf_frontend as ttf
 from tvm_tf_frontend.runtime.library import Library
 
-from . import workloads
+from . import trained, workloads
 from .measure import Settings
 from .workloads import Workload
 
 Call = Callable[[], Any]
+
+
+def cached_stem(name: str, settings: Settings) -> Path:
+    """How the paths of a workload's conversions begin. Its weights are seeded, so its source names it."""
+    recipe = b"".join(Path(module.__file__).read_bytes() for module in (workloads, trained))
+    versions = "".join(metadata.version(package) for package in ("tensorflow", "keras"))
+    return settings.cache / f"{name}-{hashlib.sha256(recipe + versions.encode()).hexdigest()[:12]}"
 
 
 class Files:
@@ -26,17 +33,15 @@ class Files:
 
     def __init__(self, name: str, workload: Workload, settings: Settings) -> None:
         self.workload = workload
-        recipe = Path(workloads.__file__).read_bytes()
-        versions = "".join(metadata.version(package) for package in ("tensorflow", "keras"))
-        self._cached = (
-            settings.cache / f"{name}-{hashlib.sha256(recipe + versions.encode()).hexdigest()[:12]}"
-        )
+        self._cached = cached_stem(name, settings)
         self._library = settings.scratch / f"{name}.so"
 
-    def library(self) -> Path:
-        if not self._library.exists():
-            compile_workload(self.workload).save(self._library)
-        return self._library
+    def library(self, variant: str = "", **options: Any) -> Path:
+        """`variant` names the build that `options` ask for."""
+        path = self._library.with_suffix(f".{variant}.so") if variant else self._library
+        if not path.exists():
+            compile_workload(self.workload, **options).save(path)
+        return path
 
     def weights(self) -> Sequence[np.ndarray]:
         return Library.read(self.library()).weights
@@ -60,11 +65,10 @@ class Files:
         return path
 
 
-def compile_workload(workload: Workload, threads: int | None = None) -> ttf.Model:
+def compile_workload(workload: Workload, threads: int | None = None, **options: Any) -> ttf.Model:
     if workload.is_graph:
-        options = {"inputs": [*workload.feeds], "shape": workload.shapes, "outputs": workload.outputs}
-        return ttf.compile(workload.model, threads=threads, **options)
-    return ttf.compile(workload.model, threads=threads)
+        options |= {"inputs": [*workload.feeds], "shape": workload.shapes, "outputs": workload.outputs}
+    return ttf.compile(workload.model, threads=threads, **options)
 
 
 def _cut_graph(workload: Workload) -> Any:
@@ -90,12 +94,16 @@ def _to_frozen(workload: Workload) -> Any:
     return convert_variables_to_constants_v2(concrete, lower_control_flow=False).graph.as_graph_def()
 
 
-def _to_tflite(workload: Workload) -> bytes:
+def tflite_converter(workload: Workload) -> Any:
     import tensorflow as tf
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
     frozen = convert_variables_to_constants_v2(workload.model.get_concrete_function())
-    return tf.lite.TFLiteConverter.from_concrete_functions([frozen]).convert()
+    return tf.lite.TFLiteConverter.from_concrete_functions([frozen])
+
+
+def _to_tflite(workload: Workload) -> bytes:
+    return tflite_converter(workload).convert()
 
 
 def _to_onnx(workload: Workload) -> Any:
@@ -154,13 +162,19 @@ def onnxruntime(files: Files, threads: int) -> Call:
 
 
 def litert(files: Files, threads: int) -> Call:
+    return run_litert(files.tflite(), [*files.workload.feeds.values()], threads)
+
+
+def run_litert(path: Path, values: Sequence[np.ndarray], threads: int) -> Call:
     from ai_edge_litert.interpreter import Interpreter
 
-    interpreter = Interpreter(str(files.tflite()), num_threads=threads)
-    interpreter.allocate_tensors()
+    interpreter = Interpreter(str(path), num_threads=threads)
     inputs = [detail["index"] for detail in interpreter.get_input_details()]
     outputs = [detail["index"] for detail in interpreter.get_output_details()]
-    feeds = [*zip(inputs, files.workload.feeds.values(), strict=True)]
+    feeds = [*zip(inputs, values, strict=True)]
+    for index, value in feeds:
+        interpreter.resize_tensor_input(index, value.shape)
+    interpreter.allocate_tensors()
 
     def call() -> list[np.ndarray]:
         for index, value in feeds:
@@ -209,14 +223,14 @@ def _run_function(function: Any, workload: Workload) -> Call:
 def openvino(files: Files, threads: int) -> Call:
     """Through its own TensorFlow reader, or failing that through ONNX."""
     try:
-        return _run_openvino(files.frozen(), files.workload, threads)
+        return run_openvino(files.frozen(), files.workload, threads)
     except Exception as error:
         with suppress(Exception):
-            return _run_openvino(files.onnx(), files.workload, threads)
+            return run_openvino(files.onnx(), files.workload, threads)
         raise error
 
 
-def _run_openvino(path: Path, workload: Workload, threads: int) -> Call:
+def run_openvino(path: Path, workload: Workload, threads: int) -> Call:
     import openvino
 
     config = {

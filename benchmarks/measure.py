@@ -1,4 +1,4 @@
-"""Clocks, memory gauges and tables."""
+"""Clocks, gauges of memory and noise, and tables."""
 
 import multiprocessing
 import re
@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 TURN_SECONDS = 0.15
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,9 @@ def timed(function: Callable[..., Any], *arguments: Any, **options: Any) -> tupl
     return result, time.perf_counter() - start
 
 
-def interleaved(calls: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+def interleaved(calls: Mapping[Key, Callable[[], Any]], rounds: int) -> dict[Key, float]:
     """The median seconds of each call. They take turns, so that a noisy moment is shared by all."""
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+    samples: dict[Key, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
             _wait_until_idle()
@@ -69,6 +72,17 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 def megabytes(field: str = "VmHWM") -> float:
     """This process's peak resident memory, or with "VmRSS" its present one."""
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+def decibels(results: Iterable[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """The signal-to-noise ratio of the worst output."""
+    ratios = []
+    for result, truth in zip(results, expected, strict=True):
+        if result.shape != truth.shape:
+            raise ValueError(f"an output has shape {result.shape}, not {truth.shape}")
+        noise = np.linalg.norm(np.subtract(result, truth, dtype=np.float64))
+        ratios.append(20 * np.log10(np.linalg.norm(truth) / noise) if noise else np.inf)
+    return float(np.min(ratios))
 
 
 def progress(text: str) -> None:

@@ -44,7 +44,7 @@ def beside_peers(settings: Settings) -> None:
         rows = in_new_process(_measure_all, settings, threads)
         header = ["workload", *settings.engines, "ours / fastest peer", "our error"]
         print_table(
-            f"Milliseconds a call, {_plural(threads)}", header, (_cells(row, settings) for row in rows)
+            f"Milliseconds a call, {plural(threads)}", header, (_cells(row, settings) for row in rows)
         )
         if ratios := [row.ratio for row in rows if row.ratio]:
             print(f"\nGeometric mean of {len(ratios)} ratios: {statistics.geometric_mean(ratios):.2f}\n")
@@ -59,11 +59,11 @@ def _cells(row: Row, settings: Settings) -> list[str]:
     return [row.workload, *times, f"{row.ratio:.2f}" if row.ratio else "", error]
 
 
-def _plural(threads: int) -> str:
+def plural(threads: int) -> str:
     return f"{threads} thread{'s' * (threads > 1)}"
 
 
-def _confine(threads: int) -> None:
+def confine(threads: int) -> None:
     """Keep the process to `threads` cores, since XLA sizes some of its pools by the machine."""
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
     import tensorflow as tf
@@ -74,11 +74,11 @@ def _confine(threads: int) -> None:
 
 
 def _measure_all(settings: Settings, threads: int) -> list[Row]:
-    _confine(threads)
+    confine(threads)
     rows = []
     for name in settings.workloads:
         rows.append(_measure(name, settings, threads))
-        progress(f"{_plural(threads)}: {' '.join(_cells(rows[-1], settings))}")
+        progress(f"{plural(threads)}: {' '.join(_cells(rows[-1], settings))}")
         gc.collect()
     return rows
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+Feeds = dict[str, np.ndarray]
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -23,6 +25,15 @@ class Workload:
     @property
     def is_graph(self) -> bool:
         return bool(self.outputs)
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """A workload with inputs to quantise it by, and other inputs to judge the result by."""
+
+    workload: Workload
+    calibration: list[Feeds]
+    evaluation: list[Feeds]
 
 
 def normal(*shape: int, seed: int = 0) -> np.ndarray:
@@ -62,13 +73,13 @@ def _make_informative(network: Any, inputs: list[np.ndarray]) -> None:
         network(inputs[0][:1], training=True)
 
 
-def application(name: str, batch: int = 1, unknown: int = 0) -> Workload:
+def application(name: str, batch: int = 1, unknown: int = 0, size: int = 224) -> Workload:
     def build(keras: Any) -> Any:
         return getattr(keras.applications, name)(weights=None, classifier_activation=None)
 
     # EfficientNet takes pixel values and scales them itself.
     scale = 255 if name.startswith("Efficient") else 1
-    return from_keras(build, {"image": scale * normal(batch, 224, 224, 3)}, unknown)
+    return from_keras(build, {"image": scale * normal(batch, size, size, 3)}, unknown)
 
 
 def encoder(masked: bool = False, unknown: int = 0) -> Workload:
@@ -106,6 +117,29 @@ def mlp() -> Workload:
         return keras.Sequential([keras.Input([64]), *hidden, keras.layers.Dense(10)])
 
     return from_keras(build, {"features": normal(1, 64)})
+
+
+def large_mlp() -> Workload:
+    def build(keras: Any) -> Any:
+        hidden = [keras.layers.Dense(4096, activation="relu") for _ in range(2)]
+        return keras.Sequential([keras.Input([2048]), *hidden, keras.layers.Dense(128)])
+
+    return from_keras(build, {"features": normal(1, 2048)})
+
+
+def calibrated(workload: Workload, count: int = 8) -> Calibrated:
+    """A Keras workload, with inputs drawn like its feed to calibrate on. The feed itself is held out."""
+    feeds, seeds = workload.feeds, range(1, count + 1)
+    samples = [{name: _draw_like(value, seed) for name, value in feeds.items()} for seed in seeds]
+    return Calibrated(workload, samples, [feeds])
+
+
+def _draw_like(value: np.ndarray, seed: int) -> np.ndarray:
+    """Normal floats of the same spread, or tokens of the same range with the same padding."""
+    if value.dtype.kind == "f":
+        return value.std() * normal(*value.shape, seed=seed)
+    tokens = np.random.default_rng(seed).integers(1, value.max(), value.shape, value.dtype, endpoint=True)
+    return np.where(value == 0, value, tokens)
 
 
 def _recorded(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -171,15 +205,20 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "resnet50-batch8": partial(application, "ResNet50", batch=8),
     "mobilenetv2": partial(application, "MobileNetV2"),
     "efficientnetb0": partial(application, "EfficientNetB0"),
+    "densenet121": partial(application, "DenseNet121"),
+    "inceptionv3": partial(application, "InceptionV3", size=299),
     "encoder": encoder,
     "encoder-masked": partial(encoder, masked=True, unknown=2),
     "lstm": lstm,
     "mlp": mlp,
+    "mlp-large": large_mlp,
     "basic-pitch": basic_pitch,
     "fsrcnn": fsrcnn,
     "mtcnn": mtcnn,
     "gnn-gradient": gnn_gradient,
 }
+# The workloads that run only when they are named.
+ON_REQUEST = ("densenet121", "inceptionv3", "mlp-large")
 # The workloads that are read from a folder, and that folder's name.
 FROM_CASES = {
     "basic-pitch": "basic_pitch",
