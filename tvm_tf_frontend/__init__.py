@@ -10,7 +10,16 @@ Names are imported on first use, so that loading and running a model never impor
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import BuildError, Error, GraphError, LoadError, RunError, UnsupportedError, UsageError
+from .errors import (
+    BuildError,
+    Error,
+    GraphError,
+    LoadError,
+    OptionWarning,
+    RunError,
+    UnsupportedError,
+    UsageError,
+)
 
 if TYPE_CHECKING:
     from .api import build, compile, from_tensorflow, supported_ops
@@ -26,6 +35,7 @@ __all__ = [
     "GraphError",
     "LoadError",
     "Model",
+    "OptionWarning",
     "RunError",
     "UnsupportedError",
     "UsageError",

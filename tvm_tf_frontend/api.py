@@ -3,6 +3,7 @@
 TensorFlow takes seconds to import, and `build` has no need of it, so the functions that do import it late.
 """
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -10,7 +11,9 @@ import tvm
 
 from . import compiler
 from .compiler import entry
-from .errors import UsageError
+from .compiler.quantise import probing
+from .compiler.target import takes_arch
+from .errors import OptionWarning, UsageError
 from .runtime import threads as thread_pool
 from .runtime.model import Model
 
@@ -81,6 +84,9 @@ def build(
     winograd: bool = True,
     precision: str = "float32",
     fast_math: bool = False,
+    calibration: Iterable[Mapping[str, Any]] | None = None,
+    weights: str | None = None,
+    keep_float: str | Iterable[str] = (),
 ) -> Model:
     """Compile a Relax module with the tuned kernels.
 
@@ -89,13 +95,15 @@ def build(
     arch: an LLVM CPU name, or for CUDA one such as "sm_90".
     threads: how many to run on. By default, every core that the process may use.
     winograd: allow the faster, slightly less accurate algorithm for 3x3 convolutions.
-    precision, fast_math: allow a GPU to use "float16" or "tf32" tensor cores, and approximate functions.
+    precision: "int8" has a CPU multiply in integers. "float16" and "tf32" let a GPU use its tensor cores,
+        and on a CPU "float16" means `weights="float16"`.
+    fast_math: allow a GPU to approximate functions.
+    calibration: for "int8", samples of the inputs by name. Without any, scales are found at run time.
+    weights: have a CPU store them as "int8", "int4" or "float16", and compute in float32.
+    keep_float: the nodes, or scopes such as a layer's name, that `precision` and `weights` leave alone.
     """
-    resolved = compiler.resolve_target(target, arch)
-    options = compiler.Options(winograd=winograd, precision=precision, fast_math=fast_math)
-    _check(resolved, options, threads)
-    mod, interface = entry.bind(mod, params or {})
-    return Model(compiler.compile_module(mod, interface, resolved, options), threads)
+    choices = compiler.Options(winograd, precision, fast_math, weights, keep_float)  # type: ignore[arg-type]
+    return _Request(target, arch, threads, choices, calibration).build(mod, params)
 
 
 def compile(
@@ -107,17 +115,17 @@ def compile(
     winograd: bool = True,
     precision: str = "float32",
     fast_math: bool = False,
+    calibration: Iterable[Mapping[str, Any]] | None = None,
+    weights: str | None = None,
+    keep_float: str | Iterable[str] = (),
     **options: Any,
 ) -> Model:
     """`from_tensorflow`, then `build`. It takes the options of both."""
     # A mistake in these should not wait for the conversion.
-    resolved = compiler.resolve_target(target, arch)
-    _check(resolved, compiler.Options(precision=precision), threads)
-    compiler.prepare(resolved)
-    mod, params = from_tensorflow(graph, **options)
-    return build(
-        mod, resolved, params, threads=threads, winograd=winograd, precision=precision, fast_math=fast_math
-    )
+    choices = compiler.Options(winograd, precision, fast_math, weights, keep_float)  # type: ignore[arg-type]
+    request = _Request(target, arch, threads, choices, calibration)
+    compiler.prepare(request.target)
+    return request.build(*from_tensorflow(graph, **options))
 
 
 def supported_ops() -> set[str]:
@@ -127,12 +135,34 @@ def supported_ops() -> set[str]:
     return rules.supported_ops()
 
 
-def _check(target: tvm.target.Target, options: compiler.Options, threads: int | None) -> None:
-    if target.kind.name not in ("llvm", "cuda"):
-        raise UsageError(
-            f"build compiles for 'llvm' and 'cuda', not {target.kind.name!r}. "
-            "For other targets, pass the module from from_tensorflow to tvm.compile."
-        )
-    if options.precision not in ("float32", "tf32", "float16"):
-        raise UsageError(f"precision must be 'float32', 'tf32' or 'float16', not {options.precision!r}.")
-    thread_pool.resolve(threads)
+class _Request:
+    """The options of `build`, checked."""
+
+    def __init__(
+        self,
+        target: TargetLike,
+        arch: str | None,
+        threads: int | None,
+        choices: compiler.Options,
+        calibration: probing.Samples | None,
+    ) -> None:
+        self.target, self.threads = compiler.resolve_target(target, arch), threads
+        if (kind := self.target.kind.name) not in ("llvm", "cuda"):
+            raise UsageError(
+                f"build compiles for 'llvm' and 'cuda', not {kind!r}. "
+                "For other targets, pass the module from from_tensorflow to tvm.compile."
+            )
+        self.options, idle = choices.for_target(kind, is_calibrated=calibration is not None)
+        thread_pool.resolve(threads)
+        is_calibrated = calibration is not None and self.options.precision == "int8"
+        self.calibration = probing.checked(calibration) if is_calibrated else None
+        device = "a CPU" if kind == "llvm" else "a GPU"
+        for option in idle:
+            warnings.warn(f"{option} does nothing on {device}.", OptionWarning, 3)
+        if arch and not takes_arch(target, arch):
+            warnings.warn(f"arch={arch!r} does nothing for this target.", OptionWarning, 3)
+
+    def build(self, mod: tvm.IRModule, params: Mapping[str, Any] | None) -> Model:
+        mod, interface = entry.bind(mod, params or {})
+        library = compiler.compile_module(mod, interface, self.target, self.options, self.calibration)
+        return Model(library, self.threads)

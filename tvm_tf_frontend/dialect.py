@@ -64,7 +64,19 @@ class Scatter(Composite):
     kind: str  # update, add, mul, min or max
 
 
-_KERNELS = {kind.__name__.lower(): kind for kind in (Composite, Reduce, Scan, Sort, Scatter)}
+@dataclass(frozen=True)
+class FakeQuantise(Composite):
+    """Its one operand of the result's shape, as `step` times the nearest integer from `first` to `last`.
+
+    Only the body says how ties and NaN go.
+    """
+
+    step: float
+    first: int
+    last: int
+
+
+_KERNELS = {kind.__name__.lower(): kind for kind in (Composite, Reduce, Scan, Sort, Scatter, FakeQuantise)}
 
 
 def attributes(composite: Composite) -> dict[str, Any]:
@@ -81,7 +93,7 @@ def composite_of(kernel: Any) -> Composite | None:
 
 
 def _typed(value: Any, kind: Any) -> Any:
-    return kind(value) if kind in (str, int, bool) else tuple(map(int, value))
+    return kind(value) if kind in (str, int, float, bool) else tuple(map(int, value))
 
 
 # Builtins

@@ -36,3 +36,7 @@ class RunError(Error, RuntimeError):
 
 # A failed run-time check is raised by TVM, which wraps our message in words of its own.
 CHECK_OPEN, CHECK_CLOSE = "<<", ">>"
+
+
+class OptionWarning(UserWarning):
+    """An option does nothing, or less than was asked."""

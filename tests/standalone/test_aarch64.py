@@ -7,10 +7,15 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tvm
 
 import tvm_tf_frontend as ttf
+from tvm_tf_frontend.compiler import resolve_target
+from tvm_tf_frontend.compiler.cpu.machine import Cpu
 
 from ..ops import harness
+from ..quantise import integer_cases
+from ..quantise import support as quantise
 from ..test_applications import make_informative
 from .support import HERE, build, drive, run, save, traced
 
@@ -31,11 +36,12 @@ def on_arm(tmp_path_factory):
     linked = save(ttf.compile(traced(lambda x: -x, x=([], "float32")), "aarch64"), folder / "linked.so")
     driver = build("driver.c", folder / "driver", linked, compiler=[COMPILER])
 
-    def call(source, calls, **options):
-        model = ttf.compile(source, "aarch64", **options)
+    def call(source, calls, cpu="cortex-a53", **options):
+        """The default is Armv8.0, so that any later instruction is a fault."""
+        make = ttf.build if isinstance(source, tvm.IRModule) else ttf.compile
+        model = make(source, "aarch64", arch=None if cpu == "cortex-a53" else cpu, **options)
         path = save(model, folder / "model.so")
-        # Armv8.0, so that any later instruction is a fault.
-        emulator = [EMULATOR, "-L", root, "-cpu", "cortex-a53"]
+        emulator = [EMULATOR, "-L", root, "-cpu", cpu]
         answers = drive(driver, calls, len(model.outputs), path=path, emulator=emulator)
         assert [answer for answer in answers if isinstance(answer, tuple)] == []
         return answers
@@ -122,3 +128,19 @@ def test_a_whole_model(on_arm, make):
     tolerance = 1e-4 * np.abs(expected).max()
     assert np.abs(expected[0] - expected[1]).max() > 30 * tolerance, "the output hardly depends on the input"
     np.testing.assert_allclose(on_arm(model, [[x]])[0][0], expected, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(("cpu", "dot"), [("cortex-a53", "portable"), ("cortex-a76", "ARM dot product")])
+def test_exact_integer_sums(on_arm, cpu, dot):
+    assert Cpu.of(resolve_target("aarch64", cpu)).dot().name == dot
+    [results] = on_arm(integer_cases.all_in_one(), [integer_cases.INPUTS], cpu)
+    assert integer_cases.wrong_ones(results) == []
+
+
+@pytest.mark.parametrize(("option", "least"), [("int8", 30), ("int4", 14), ("float16", 60)])
+def test_a_quantised_network(on_arm, option, least):
+    image = quantise.normal(1, 16, 16, 3)
+    calibrated = {"precision": "int8", "calibration": quantise.samples(*image.shape)}
+    options = calibrated if option == "int8" else {"weights": option}
+    [[result]] = on_arm(quantise.traced(quantise.network, image), [[image]], "cortex-a76", **options)
+    assert least < quantise.snr(result, quantise.network(image)) < 100

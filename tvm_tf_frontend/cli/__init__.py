@@ -18,7 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     terminal.set_up()
     try:
-        app(list(arguments), prog_name="tvm-tf")
+        with terminal.showing_warnings():
+            app(list(arguments), prog_name="tvm-tf")
     except Exception as error:
         if terminal.is_debugging():
             raise

@@ -1,8 +1,9 @@
 """Inputs and outputs: read, written and made up."""
 
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -57,6 +58,32 @@ def match_inputs(arrays: Mapping[str, np.ndarray], specs: Sequence[TensorSpec]) 
     is_positional = list(arrays) == [f"arr_{i}" for i in range(len(arrays))] and not set(arrays) & set(names)
     values = Inputs(specs).in_order(*((list(arrays.values()), {}) if is_positional else ((), arrays)))
     return {spec.name: _as_fed(spec, value) for spec, value in zip(specs, values, strict=True)}
+
+
+def samples(path: Path, specs: Sequence[TensorSpec]) -> Iterator[dict[str, np.ndarray]]:
+    """An array has one axis more than its input, or is cut into batches. One batch serves every sample."""
+    given = match_inputs(read_arrays(path), specs)
+    cut = {spec.name: _batches(path, given[spec.name], spec) for spec in specs}
+    counts = {len(batches) for batches in cut.values()} - {1} or {1}
+    if len(counts) > 1 or 0 in counts:
+        listed = ", ".join(f"{len(batches)} of {name!r}" for name, batches in cut.items())
+        raise UsageError(
+            f"'{path}' must hold as many samples of each input, and at least one, but has {listed}."
+        )
+    return ({name: batches[k % len(batches)] for name, batches in cut.items()} for k in range(*counts))
+
+
+def _batches(path: Path, array: np.ndarray, spec: TensorSpec) -> Any:
+    if array.ndim == len(spec.shape) + 1:
+        return array
+    if array.ndim != len(spec.shape) or not spec.shape:
+        return [array]
+    size = spec.shape[0] if isinstance(spec.shape[0], int) and spec.shape[0] else 1
+    if len(array) % size:
+        raise UsageError(
+            f"'{path}' has {len(array)} rows of {spec.name!r}, which takes them {size} at a time."
+        )
+    return array.reshape(len(array) // size, size, *array.shape[1:])
 
 
 def _as_fed(spec: TensorSpec, array: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from typer import Argument, Exit, Option, Typer
 from .. import __version__
 from ..errors import UnsupportedError, UsageError
 from . import terminal
-from .options import BuildOptions, ModelOptions, Threads, WheelOptions
+from .options import LEAST_SNR, BuildOptions, ModelOptions, Threads, WheelOptions
 from .reports import Report
 
 EXIT_MISMATCH = 1
@@ -140,6 +140,9 @@ def verify_model(
             min=0, help="Absolute tolerance, times the largest value if that is over 1.", show_default="1e-4"
         ),
     ] = None,
+    min_snr: Annotated[
+        float, Option(metavar="DB", help="The least signal-to-noise ratio of a quantised model's outputs.")
+    ] = LEAST_SNR,
     seed: Annotated[int, Option(min=0, help="For made-up inputs.")] = 0,
     as_json: Json = False,
 ) -> None:
@@ -151,7 +154,7 @@ def verify_model(
         trial = verification.set_up_trial(
             model, options, build, announce, data=data, seed=seed, library=library
         )
-        report = verification.verify(trial, comparison.Tolerance(rtol, atol), announce)
+        report = verification.verify(trial, comparison.Tolerance(rtol, atol, min_snr), announce)
     _finish(report, as_json, verification.show)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .options import LEAST_SNR
 from .reports import Report
 
 
@@ -14,6 +15,8 @@ class Tolerance:
 
     rtol: float | None = None
     atol: float | None = None
+    # In decibels. A quantised model is judged by this alone.
+    least_snr: float = LEAST_SNR
 
     def of(self, dtype: np.dtype) -> tuple[float, float]:
         rtol, atol = (2e-2, 1e-2) if dtype.itemsize == 2 else (1e-3, 1e-4)
@@ -41,6 +44,34 @@ def compare(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> R
     return report | {"problem": f"{int(wrong.sum()):,} of {wrong.size:,} values differ: {where}"}
 
 
+def compare_quantised(expected: np.ndarray, actual: np.ndarray, tolerance: Tolerance) -> Report:
+    """Adds `snr_db`, None if it is not finite, and `top1`: the share of rows or labels that agree."""
+    report = compare(expected, actual := np.asarray(actual), tolerance) | {"snr_db": None, "top1": None}
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype) or not expected.size:
+        return report
+    if expected.dtype.kind in "biuO":
+        share = float(np.mean(actual == expected))
+        return report | {"top1": share, "problem": report["problem"] if share < 0.5 else None}
+    expected, actual = (
+        x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) for x in (expected, actual)
+    )
+    if expected.dtype.kind == "f" and expected.ndim and expected.shape[-1] > 1:
+        report["top1"] = float(np.mean(actual.argmax(-1) == expected.argmax(-1)))
+    finite = np.isfinite(expected)
+    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return report
+    with np.errstate(all="ignore"):
+        signal, noise = (np.linalg.norm(x[finite]) for x in (expected, actual - expected))
+        snr = math.inf if noise == 0 else float(20 * np.log10(signal / noise))
+    problem = None if snr >= tolerance.least_snr else f"below {tolerance.least_snr:g} dB"
+    return report | {"snr_db": finite_or_none(snr), "problem": problem}
+
+
+def finite_or_none(value: float) -> float | None:
+    """JSON has no infinity."""
+    return value if math.isfinite(value) else None
+
+
 def _compare_floats(
     expected: np.ndarray, actual: np.ndarray, rtol: float, atol: float
 ) -> tuple[np.ndarray, Report]:
@@ -54,4 +85,4 @@ def _compare_floats(
         close = np.isclose(actual, expected, rtol, atol * max(1, largest), equal_nan=True)
     relative = error / largest if largest else 0.0 if error == 0 else math.inf
     errors = {"max_abs_error": error, "max_rel_error": relative}
-    return ~np.asarray(close), {key: value if math.isfinite(value) else None for key, value in errors.items()}
+    return ~np.asarray(close), {key: finite_or_none(value) for key, value in errors.items()}

@@ -31,7 +31,7 @@ def compile_to(
     elif wheel != WheelOptions():
         raise UsageError("--name and --wheel-version are for --emit wheel.")
     else:
-        steps.check_destination(output, path)
+        steps.check_destination(output, path, build.calibration)
     report: Report = {}
     if emit == "graphdef":
         source = steps.load_source(path, options, announce)[1]
@@ -78,7 +78,7 @@ def _convert(path: Path, options: ModelOptions, announce: Announce) -> Any:
 
 
 def _compile(path: Path, options: ModelOptions, build: BuildOptions, announce: Announce) -> Library:
-    steps.check_target(build)
+    steps.check_build(build)
     return steps.build_module(_convert(path, options, announce), build, announce)._library
 
 

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -10,6 +11,9 @@ from typer import Option
 from ..errors import UsageError
 
 Dims = list[int | str | None]
+
+# In decibels. Below this a quantised model is broken. Whether one above it will do is for its user to say.
+LEAST_SNR = 10.0
 
 _MODEL = "Which part of the model"
 _BUILD = "How to compile"
@@ -105,9 +109,30 @@ class BuildOptions:
         bool, _build_option(help="Allow the faster, slightly less accurate 3x3 convolution.")
     ] = True
     precision: Annotated[
-        str, _build_option(metavar="TYPE", help="For a GPU's matrix units: float32, tf32 or float16.")
+        str,
+        _build_option(
+            metavar="TYPE", help="float32; int8 for a CPU; tf32 or float16 for a GPU's matrix units."
+        ),
     ] = "float32"
     fast_math: Annotated[bool, _build_option("--fast-math", help="Let a GPU approximate functions.")] = False
+    calibration: Annotated[
+        Path | None,
+        _build_option(
+            metavar="SAMPLES.npz", help="For int8: inputs by name, the samples along their first axis."
+        ),
+    ] = None
+    weights: Annotated[
+        str | None, _build_option(metavar="TYPE", help="Have a CPU store weights as int8, int4 or float16.")
+    ] = None
+    keep_float: Annotated[
+        list[str] | None, _build_option(metavar="NAMES", help="Nodes or scopes that are not to be quantised.")
+    ] = None
+
+    def for_building(self) -> dict[str, Any]:
+        """All but `calibration`, whose samples depend on the model's inputs."""
+        options = asdict(self) | {"keep_float": parse_names(self.keep_float or ())}
+        del options["calibration"]
+        return options
 
 
 @dataclass

@@ -1,16 +1,18 @@
 """Loading and compiling, as the commands do them."""
 
 import os
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
 from ..runtime.files import check_writable
+from . import arrays
 from .options import BuildOptions, ModelOptions
 from .terminal import Announce
 
 if TYPE_CHECKING:
+    from ..compiler import Options
     from ..runtime.model import Model
     from ..tf.load import Source
     from ..tf.load.program import Program
@@ -43,14 +45,43 @@ def build_module(module: Any, build: BuildOptions, announce: Announce, threads: 
     from .. import api
 
     announce(f"Compiling for {build.target}")
-    return api.build(module, threads=threads, **asdict(build))
+    return api.build(module, threads=threads, calibration=_samples(module, build), **build.for_building())
 
 
-def check_target(build: BuildOptions) -> None:
+def layer_errors(
+    module: Any, build: BuildOptions, feeds: Mapping[str, Any]
+) -> list[tuple[tuple[str, ...], float]]:
+    from ..compiler import entry, layer_errors
+
+    interface = entry.bind(module, {})[1]
+    return layer_errors(module, interface, _options(build), _samples(module, build), [feeds])
+
+
+def _samples(module: Any, build: BuildOptions) -> Iterable[Mapping[str, Any]] | None:
+    from ..compiler import entry
+
+    inputs = entry.bind(module, {})[1].inputs
+    return arrays.samples(build.calibration, inputs) if build.calibration else None
+
+
+def check_build(build: BuildOptions) -> None:
     """A mistake here should not wait for TensorFlow and the conversion."""
-    from ..compiler import resolve_target
+    _options(build)
+    if build.calibration:
+        arrays.read_arrays(build.calibration)
 
-    resolve_target(build.target, build.arch)
+
+def quantisation(build: BuildOptions) -> dict[str, Any]:
+    """What the manifest says of a library that these options have quantised."""
+    return _options(build).quantisation(is_calibrated=bool(build.calibration))
+
+
+def _options(build: BuildOptions) -> "Options":
+    from ..compiler import Options, resolve_target
+
+    given = build.for_building()
+    kind = resolve_target(given.pop("target"), given.pop("arch")).kind.name
+    return Options(**given).for_target(kind, is_calibrated=bool(build.calibration))[0]
 
 
 def check_destination(output: Path, *sources: Path | None) -> None:

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
@@ -13,7 +14,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from ..errors import UsageError
+from ..errors import OptionWarning, UsageError
 from ..runtime.text import printable
 
 DEBUG = "TVM_TF_DEBUG"
@@ -42,6 +43,24 @@ def say(text: str = "", style: str = "") -> None:
 def print_error(message: str) -> None:
     lines = "\n  ".join(map(printable, message.split("\n")))
     Console(stderr=True, soft_wrap=True).print(Text.assemble(("error: ", "bold red"), lines))
+
+
+@contextlib.contextmanager
+def showing_warnings() -> Iterator[None]:
+    """Ours come at the end, since standard error is silenced while a model compiles."""
+    ours: list[str] = []
+    show = warnings.showwarning
+
+    def sort(message: Any, category: type[Warning], *rest: Any) -> None:
+        ours.append(str(message)) if issubclass(category, OptionWarning) else show(message, category, *rest)
+
+    with warnings.catch_warnings(action="always", category=OptionWarning):
+        warnings.showwarning = sort  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            for text in map(printable, dict.fromkeys(ours)):
+                Console(stderr=True, soft_wrap=True).print(Text.assemble(("warning: ", "bold yellow"), text))
 
 
 def print_json(report: Any) -> None:

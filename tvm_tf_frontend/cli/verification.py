@@ -13,7 +13,7 @@ from ..graph.ir import Graph, Ref
 from ..runtime.model import Model, load
 from ..tf import process
 from . import arrays, steps
-from .comparison import Tolerance, compare
+from .comparison import Tolerance, compare, compare_quantised, finite_or_none
 from .options import BuildOptions, ModelOptions
 from .reports import Report, arrays_report
 from .terminal import Announce, say, table, type_text
@@ -22,6 +22,14 @@ if TYPE_CHECKING:
     from ..tf.load import Source
     from ..tf.load.program import Program
     from ..tf.reference import Runner
+
+# A key of an output's report -> its column's title and format.
+_COLUMNS = {
+    "max_abs_error": ("max error", ".2g"),
+    "max_rel_error": ("relative", ".2g"),
+    "snr_db": ("SNR, dB", ".1f"),
+    "top1": ("top-1", ".1%"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,8 @@ class Trial:
     feeds: dict[str, np.ndarray]
     data: Path | None
     compile: Callable[["Source"], Model]
+    # Each narrow layer's nodes and signal-to-noise ratio, the worst first.
+    layer_errors: Callable[[], list[tuple[tuple[str, ...], float]]]
 
     def compare(self, tolerance: Tolerance) -> list[Report]:
         try:
@@ -44,8 +54,9 @@ class Trial:
             raise RunError(f"{error}{hint}") from error
         actual = self.model.run(self.feeds)
         named = dict(zip(self.source.output_names, expected, strict=True))
+        judge = compare_quantised if self.model.manifest.quantisation else compare
         return [
-            item | compare(named[item["name"]], actual[item["name"]], tolerance)
+            item | judge(named[item["name"]], actual[item["name"]], tolerance)
             for item in arrays_report(named)
         ]
 
@@ -67,7 +78,7 @@ def set_up_trial(
     def compile(source: "Source") -> Model:
         return steps.build_module(steps.convert_source(source, options, announce), build, announce, threads)
 
-    steps.check_target(build)
+    steps.check_build(build)
     # A mistake in these should not wait for TensorFlow.
     if isinstance(options.for_loading()["signature"], list):
         raise UsageError("TensorFlow is run on one signature at a time, so give --signature once.")
@@ -85,7 +96,13 @@ def set_up_trial(
     announce("Running TensorFlow")
     from ..tf.reference import reference
 
-    return Trial(program, source, model, reference(program, source), feeds, data, compile)
+    def layer_errors() -> list[tuple[tuple[str, ...], float]]:
+        built = model.manifest.quantisation or {}
+        if saved and built != steps.quantisation(build):
+            raise UsageError("pass the options that the library was quantised with.")
+        return steps.layer_errors(steps.convert_source(source, options, announce), build, feeds)
+
+    return Trial(program, source, model, reference(program, source), feeds, data, compile, layer_errors)
 
 
 def _require_same_names(model: Model, source: "Source") -> None:
@@ -110,6 +127,9 @@ def verify(trial: Trial, tolerance: Tolerance, announce: Announce) -> Report:
         "first_divergence": None,
         "note": None,
     }
+    if quantisation := trial.model.manifest.quantisation:
+        announce("Measuring each layer's error")
+        return report | {"quantisation": quantisation} | _costliest_layers(trial)
     if not report["match"]:
         announce("Looking for the first node that diverges")
         try:
@@ -118,6 +138,20 @@ def verify(trial: Trial, tolerance: Tolerance, announce: Announce) -> Report:
             report["note"] = f"The nodes could not be compared one by one: {error}"
         report["note"] = " ".join([report["note"], *oracle_caveats()])
     return report
+
+
+def _costliest_layers(trial: Trial) -> Report:
+    notes = (
+        []
+        if trial.data
+        else ["The inputs were made up, so they may lie outside the model's ranges. Pass --data."]
+    )
+    try:
+        errors = trial.layer_errors()
+    except Error as error:
+        errors, notes = [], [*notes, f"The layers could not be measured: {error}"]
+    layers = [{"node": names[0], "snr_db": finite_or_none(snr)} for names, snr in errors if names]
+    return {"layers": layers, "note": " ".join(notes) or None}
 
 
 def oracle_caveats() -> list[str]:
@@ -184,19 +218,21 @@ def _advice(graph: Graph, ref: Ref) -> str:
 
 
 def show_errors(outputs: Sequence[Report]) -> None:
+    columns = {key: column for key, column in _COLUMNS.items() if all(key in output for output in outputs)}
     rows = (
         (
             output["name"],
             type_text(output["dtype"], output["shape"]),
-            *(
-                "" if output[key] is None else f"{output[key]:.2g}"
-                for key in ("max_abs_error", "max_rel_error")
-            ),
+            *(_cell(output[key], style) for key, (_, style) in columns.items()),
             output["problem"] or "ok",
         )
         for output in outputs
     )
-    table("Outputs", rows, ("name", "type", "max error", "relative", ""))
+    table("Outputs", rows, ("name", "type", *(title for title, _ in columns.values()), ""))
+
+
+def _cell(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
 
 
 def show_inputs(report: Report) -> None:
@@ -207,8 +243,16 @@ def show_inputs(report: Report) -> None:
 def show(report: Report) -> None:
     show_inputs(report)
     show_errors(report["outputs"])
+    layers = ((layer["node"], _cell(layer["snr_db"], ".1f")) for layer in report.get("layers", ()))
+    table(
+        "The layers that lose most, each quantised alone. --keep-float spares one",
+        layers,
+        ("node", "SNR, dB"),
+        8,
+    )
     say()
-    say(*(("It matches TensorFlow.", "green") if report["match"] else ("It differs from TensorFlow.", "red")))
+    agrees = "It is quantised, and close to TensorFlow." if "layers" in report else "It matches TensorFlow."
+    say(*((agrees, "green") if report["match"] else ("It differs from TensorFlow.", "red")))
     if first := report["first_divergence"]:
         say(f"The first node to diverge is '{first['node']}' ({first['op']}): {first['problem']}.")
     if report["note"]:

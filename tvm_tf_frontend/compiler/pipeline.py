@@ -1,17 +1,20 @@
 """From a module to a library that can be run and saved: native code if possible, and else for TVM's VM."""
 
+import difflib
 import gc
 import json
 import logging
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
 import tvm
+from tvm import relax
 from tvm.target import Target, codegen
 
-from ..errors import BuildError
+from ..errors import BuildError, OptionWarning, UsageError
 from ..runtime.interface import Interface
 from ..runtime.library import Library, Manifest
 from ..runtime.machine import Machine
@@ -20,10 +23,17 @@ from . import link
 from .cpu.backend import CpuBackend
 from .cuda.backend import CudaBackend
 from .host.program import compile_program
-from .importer.legalize import legalize
+from .importer.legalize import legalize, mentioned
 from .importer.objects import NeedsTheVm
 from .importer.program import import_program
 from .options import Options
+from .passes import decompose, rewrite
+from .passes.patterns import Pass, Stage
+from .quantise import grids, integers, probing, products, weights
+from .quantise.probing import Samples
+from .quantise.quantiser import ErrorProbe, Quantiser, RangeProbe, is_under
+from .quantise.ranges import Range
+from .target import resolve_target
 from .vm import pipeline as vm
 
 _log = logging.getLogger("tvm_tf_frontend.compiler")
@@ -50,31 +60,112 @@ def prepare(target: Target) -> None:
         link.start_runtime(compiler, machine.device)
 
 
-@without_collecting()
-def compile_module(mod: tvm.IRModule, interface: Interface, target: Target, options: Options) -> Library:
+def compile_module(
+    mod: tvm.IRModule,
+    interface: Interface,
+    target: Target,
+    options: Options,
+    calibration: Samples | None = None,
+) -> Library:
     prepare(target)
+    _check_names(mod, options.keep_float)
+    ranges = None if calibration is None else _calibrate(mod, interface, options, calibration)
+    try:
+        library = _native(mod, interface, target, quantiser := Quantiser(options, ranges))
+    except NeedsTheVm as reason:
+        if ranges is not None:
+            raise _needs_native(reason) from None
+        _log.info("The model is left to TVM's VM: %s.", reason)
+        library = _for_vm(mod, interface, target, quantiser := Quantiser(options))
+    if quantiser.narrowed:
+        library.manifest = replace(
+            library.manifest, quantisation=options.quantisation(is_calibrated=ranges is not None)
+        )
+    for message in quantiser.warnings():
+        warnings.warn(message, OptionWarning, 4)
+    return library
+
+
+def layer_errors(
+    mod: tvm.IRModule, interface: Interface, options: Options, calibration: Samples | None, samples: Samples
+) -> list[tuple[tuple[str, ...], float]]:
+    """Each narrow layer's bindings, and its signal-to-noise ratio when it alone is narrow, worst first."""
+    probe = ErrorProbe(
+        options, None if calibration is None else _calibrate(mod, interface, options, calibration)
+    )
+    ratios = probing.layer_errors(_probed(mod, interface, probe), samples)
+    return [(probe.narrowed[number], ratios[number]) for number in sorted(ratios, key=ratios.__getitem__)]
+
+
+def _calibrate(
+    mod: tvm.IRModule, interface: Interface, options: Options, samples: Samples
+) -> dict[int, Range]:
+    probe = RangeProbe(options)
+    return probing.calibrate(_probed(mod, interface, probe), probe.tensors, samples)
+
+
+def _probed(mod: tvm.IRModule, interface: Interface, probe: Quantiser) -> Library:
+    """For this CPU, whatever the target is."""
+    try:
+        return _native(mod, interface, resolve_target("llvm"), probe)
+    except NeedsTheVm as reason:
+        raise _needs_native(reason) from None
+
+
+def _needs_native(reason: NeedsTheVm) -> BuildError:
+    return BuildError(f"Calibration needs native code, but {reason}. Without `calibration`, int8 needs none.")
+
+
+def _check_names(mod: tvm.IRModule, scopes: Sequence[str]) -> None:
+    names = {var.name for var in mentioned(mod.functions.values(), relax.Var)} if scopes else set()
+    for scope in scopes:
+        if not any(is_under(name, scope) for name in names):
+            parts = names | {part for name in names for part in name.split("/")}
+            hint = "".join(
+                f" Did you mean {x!r}?" for x in difflib.get_close_matches(scope, sorted(parts), 1)
+            )
+            raise UsageError(f"keep_float names {scope!r}, which is no node or scope of the model.{hint}")
+
+
+def _passes(quantiser: Quantiser, device: str) -> list[Stage]:
+    """Those before a backend's own. Only a CPU has kernels for narrow operands."""
+    shared = [decompose.PASS, *rewrite.shared_passes()]
+    if device != "cpu":
+        return [*shared]
+    as_they_come = Pass("narrow", [integers.narrow_operands, weights.exact_tables])
+    if quantiser.options.storage is None:
+        return [*shared, as_they_come]
+    trained = [Pass("ranges", [grids.trained_grid])] * (quantiser.options.precision == "int8")
+    swap = Pass("swap", [products.weights_to_the_right])
+    return [*trained, *shared, swap, as_they_come, quantiser, *grids.EXPANSION]
+
+
+def _manifest(interface: Interface, target: Target) -> Manifest:
     interface = replace(interface, signatures=interface.all_signatures())
-    manifest = Manifest(interface, json.loads(str(target)), _machine(target), {}, libraries.tvm_version())
+    return Manifest(interface, json.loads(str(target)), _machine(target), {}, libraries.tvm_version())
+
+
+@without_collecting()
+def _for_vm(mod: tvm.IRModule, interface: Interface, target: Target, quantiser: Quantiser) -> Library:
+    manifest = _manifest(interface, target)
     with _host(target):
-        mod = legalize(mod)
-        try:
-            return _native(mod, manifest, target, options)
-        except NeedsTheVm as reason:
-            _log.info("The model is left to TVM's VM: %s.", reason)
-        return vm.compile_module(mod, manifest, target, options)
+        passes = _passes(quantiser, manifest.machine.device)
+        return vm.compile_module(legalize(mod), manifest, target, quantiser.options, passes)
 
 
-def _native(mod: tvm.IRModule, manifest: Manifest, target: Target, options: Options) -> Library:
+@without_collecting()
+def _native(mod: tvm.IRModule, interface: Interface, target: Target, quantiser: Quantiser) -> Library:
+    manifest, options = _manifest(interface, target), quantiser.options
     machine = manifest.machine
     if sys.platform != "linux" or machine.architecture not in ("x86_64", "aarch64"):
         raise NeedsTheVm("the C runtime is for Linux on x86-64 and AArch64")
     if (compiler := link.c_compiler(machine.architecture)) is None:
         raise NeedsTheVm(f"there is no C compiler for {machine.architecture}")
-    imported = import_program(mod, manifest.interface)
     gpu = CudaBackend(target, options) if machine.device == "cuda" else None
     backend = gpu or CpuBackend(target, options)
-    with backend.builder:
-        program = compile_program(imported, manifest.interface, backend)
+    with _host(target), backend.builder:
+        imported = import_program(legalize(mod), manifest.interface)
+        program = compile_program(imported, manifest.interface, backend, _passes(quantiser, machine.device))
     try:
         objects = [*program.objects, link.start_runtime(compiler, machine.device).result()]
         code = link.standalone(compiler, objects, gpu.toolkit.static_runtime() if gpu else ())

@@ -14,22 +14,23 @@ from .ir import control
 from .ir.control import Region
 from .ir.graph import Effect, Graph
 from .ir.printer import Printer
-from .passes import decompose, rewrite
 from .passes.fuse import FusedKernel
+from .passes.patterns import Stage
 
 # Kernel name -> {"nodes": the names of the bindings that it computes, "flops": those of one call, or None}.
 Kernels = dict[str, dict[str, Any]]
 
 
 class Scheduler:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, passes: Sequence[Stage]) -> None:
+        """The backend's own passes follow these."""
+        self._backend, self._passes = backend, [*passes, *backend.passes()]
         self._kernels: Kernels = {}
 
     def schedule(self, name: str, whole: Region) -> dict[Region, Sequence[Step]]:
         """The launches and effects of each region, in order."""
         _inspect(name, "import", whole, Counter())
-        for each in [decompose.PASS, *rewrite.shared_passes(), *self._backend.passes()]:
+        for each in self._passes:
             hits: Counter[str] = Counter()
             for region, _ in control.regions_in(whole):
                 region.nodes = each.run(region.nodes, hits)

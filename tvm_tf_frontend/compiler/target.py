@@ -10,7 +10,7 @@ from ..errors import UsageError
 from ..runtime.machine import UNLISTED, lacking, why_no_gpu, x86_features
 
 _X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
-_NAMED_CPUS = {
+_NAMED_CPUS: dict[str, dict[str, Any]] = {
     **{level: {**_X86, "mcpu": level} for level in ("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4")},
     "aarch64": {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]},
 }
@@ -22,6 +22,15 @@ def resolve_target(target: str | Mapping[str, Any] | Target, arch: str | None = 
     return _checkable(resolved) if resolved.kind.name == "llvm" else resolved
 
 
+def takes_arch(target: str | Mapping[str, Any] | Target, arch: str | None) -> bool:
+    """Other targets say for themselves what they are for."""
+    if not isinstance(target, str):
+        return False
+    if target == "aarch64":
+        return arch in codegen.llvm_get_cpu_archlist(Target(_NAMED_CPUS[target]))
+    return target in ("llvm", "cpu", "cuda")
+
+
 def _resolve(target: str | Mapping[str, Any] | Target, arch: str | None) -> Target:
     if isinstance(target, Target):
         return target
@@ -31,6 +40,8 @@ def _resolve(target: str | Mapping[str, Any] | Target, arch: str | None) -> Targ
         if target == "cuda":
             # The host only launches kernels, so any CPU of this family will do.
             return Target({"kind": "cuda", "arch": arch or _gpu_arch()}, host="llvm")
+        if target == "aarch64" and takes_arch(target, arch):
+            return Target({**_NAMED_CPUS["aarch64"], "mcpu": arch})
         if isinstance(target, str):
             return _named_cpu(target) if target in _NAMED_CPUS else Target(target)
         return Target(dict(target))

@@ -36,7 +36,12 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 
 class Arithmetic(Movement):
     def map(
-        self, function: Callable[..., Any], *operands: Tensor, dtype: str | None = None, name: str = ""
+        self,
+        function: Callable[..., Any],
+        *operands: Tensor,
+        dtype: str | None = None,
+        name: str = "",
+        composite: dialect.Composite | None = None,
     ) -> Tensor:
         """`function` of each element, with broadcasting. `dtype` defaults to the first operand's."""
         shape = self.broadcast_shapes(*(x.shape for x in operands))
@@ -45,6 +50,7 @@ class Arithmetic(Movement):
             dtype or operands[0].dtype,
             lambda *i: function(*(broadcast_element(x, i, shape) for x in operands)),
             name=name,
+            composite=composite,
         )
 
     def elementwise(

@@ -1,8 +1,10 @@
 """Simulated quantisation: floats rounded to the values that a few bits can hold."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .. import dialect
 from ..emit import Builder, Tensor, exact, maths
 from ..emit.movement import replaced
 from ..errors import GraphError
@@ -47,7 +49,23 @@ def fake_quant(
         # This one kernel of TensorFlow's divides by the step, which breaks some ties the other way.
         return maths.where(unset, 0, Levels(*levels).nearest(value, divide=b.node_op.endswith("Vars")))
 
-    return b.map(quantise, x, *_tabulate_levels(b, x, low, high, num_bits, narrow_range))
+    levels = _tabulate_levels(b, x, low, high, num_bits, narrow_range)
+    grid = None
+    if (ends := _fixed_range(x, low, high)) is not None:
+        steps = 2**num_bits - 1 - narrow_range
+        step = (ends[1] - ends[0]) / steps
+        zero = min(max(math.floor(0.5 - ends[0] / step), 0), steps)
+        grid = dialect.FakeQuantise(step, -zero, steps - zero)
+    return b.map(quantise, x, *levels, composite=grid)
+
+
+def _fixed_range(x: Tensor, low: Tensor, high: Tensor) -> tuple[float, float] | None:
+    """The one range of a float32 activation, if it is known. `precision="int8"` takes its scale from it."""
+    if low.constant is None or high.constant is None or low.rank or high.rank:
+        return None
+    ends = float(low.constant), float(high.constant)
+    is_activation = x.dtype == "float32" and x.rank > 0 and x.constant is None
+    return ends if is_activation and 1e-30 < ends[1] - ends[0] < 1e30 else None
 
 
 @rule("FakeQuantWithMinMaxArgsGradient")
@@ -147,6 +165,7 @@ def _round_trip(
     b.require((count > 0) & (count < 63 - signed), "num_bits is out of range")
     if not -1 <= axis < x.rank:
         raise GraphError(f"axis {axis} is out of range for rank {x.rank}")
+    ends = _fixed_range(x, low, high) if range_given else None
     if range_given:
         low, high = (_along(b, end, x, axis) for end in (low, high))
         _require_ordered(b, low, high, axis)
@@ -168,7 +187,13 @@ def _round_trip(
         level = exact.product(maths.clamp(value, least, most) if range_given else value, scale)
         return step * (maths.floor(level + 0.5) if round_mode == "HALF_UP" else maths.round_half_even(level))
 
-    return b.map(quantise, x, *(field.tensor for field in fields))
+    grid = None
+    if ends and isinstance(count, int):
+        top = 2 ** (count - signed)
+        least, most = narrow_range - top if signed else 0, top - 1
+        step = max((end / level for end, level in zip(ends, (least, most), strict=True) if level), default=0)
+        grid = dialect.FakeQuantise(step, least, most) if step > 0 and count <= 8 else None
+    return b.map(quantise, x, *(field.tensor for field in fields), composite=grid)
 
 
 def _fit(low: Any, high: Any, first: Any, last: Any) -> list[Any]:

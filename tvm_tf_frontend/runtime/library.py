@@ -57,6 +57,8 @@ class Manifest:
     is_native: bool = False
     # If it is native, for each variable the `weight` that is its first value, and that value's `shape`.
     initial_state: tuple[dict[str, Any], ...] = ()
+    # What was rounded on request: `weights`, `activations` (None, "static" or "dynamic") and `keep_float`.
+    quantisation: dict[str, Any] | None = None
 
 
 class Library:
@@ -205,6 +207,7 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
         borrows_inputs=fields.get("borrows_inputs", False),
         is_native=fields.get("is_native", False),
         initial_state=tuple(fields.get("initial_state", ())),
+        quantisation=fields.get("quantisation"),
     )
 
 

@@ -3,11 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ...symbolic import algebra as ix
-from ...symbolic.algebra import Index, Shape
-from ..ir import nests, scalar
+from ...symbolic.algebra import Expr, Index, Shape
+from ..ir import graph, nests, scalar
+from ..ir.graph import Constant, Node
 from ..passes.fuse import FusedKernel
 from . import tir
 from .code import Lanes, Memory, Register
@@ -18,21 +22,27 @@ from .schedule import Epilogue, Halo, Operands, Results, Schedule, Scheduled
 
 @dataclass(eq=False, repr=False)
 class Depthwise(Scheduled):
-    """The image is [n, height, width, channels], and the filter [height, width, channels]."""
+    """The image is [n, height, width, channels], and the filter [height, width, channels].
 
+    A filter of integers is `interleaved`.
+    """
+
+    filter_height: Index
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
-    # Zeros before the first row and column. There are as many after the last as the result needs.
+    # Padding before the first row and column. There is as much after the last as the result needs.
     margins: tuple[int, ...]
+    fill: int
 
     def flops(self) -> Index:
-        return 2 * self.size * ix.product(self.inputs[1].shape[:2])
+        return 2 * self.size * self.filter_height * self.inputs[1].shape[1]
 
     def schedule(self, kernel: FusedKernel, machine: Cpu) -> Schedule:
-        return DepthwiseSchedule(kernel, machine)
+        is_integer = self.inputs[1].dtype != self.dtype
+        return (IntegerSchedule if is_integer else DepthwiseSchedule)(kernel, machine)
 
     def halo(self) -> Halo:
-        span = (ix.estimate(self.inputs[1].shape[0]) - 1) * self.dilations[0]
+        span = (ix.estimate(self.filter_height) - 1) * self.dilations[0]
         return Halo(self.strides[0], -self.margins[0], span - self.margins[0])
 
 
@@ -48,6 +58,8 @@ class _Strip(NamedTuple):
 class DepthwiseSchedule(Schedule):
     """A task is one row of the result."""
 
+    has_narrow_vectors = True
+
     def __init__(self, kernel: FusedKernel, machine: Cpu) -> None:
         super().__init__(kernel, machine)
         assert isinstance(kernel.anchor, Depthwise)
@@ -61,21 +73,42 @@ class DepthwiseSchedule(Schedule):
         conv, epilogue = self.conv, Epilogue(self.kernel, operands)
         self.code, self.operands = code, operands
         with code.span(conv.shape[:2], first, last) as (n, y):
-            top = y * conv.strides[0] - conv.margins[0]
-            height, taps = conv.inputs[0].shape[1], conv.inputs[1].shape[0]
-            low = code.settle(ix.maximum(ix.ceil_div(-top, conv.dilations[0]), 0))
-            high = code.settle(ix.minimum(ix.ceil_div(height - top, conv.dilations[0]), taps))
+            rows = self._rows(y * conv.strides[0] - conv.margins[0])
             for strip in self._strips():
-                for channel, lanes in code.vectors(conv.shape[3], [self.machine.lanes(conv.dtype)]):
-                    zero = tir.constant(0, conv.dtype, lanes.count)
-                    sums = [code.register(conv.dtype, lanes.count, zero) for _ in range(strip.pixels)]
-                    # Once LLVM has unrolled this, each load has one stride, which the hardware prefetches.
-                    with code.rolling(False), code.between(low, high, taps) as tap:
-                        self._add_row(sums, strip, (n, top + tap * conv.dilations[0], tap, channel), lanes)
+                widths = [self.machine.lanes(conv.dtype)]
+                for channel, lanes in code.vectors(conv.shape[3], widths, narrow=self.has_narrow_vectors):
+                    sums = self._sums(n, rows, strip, channel, lanes)
                     results = [
                         Results(s.get(), (n, y, strip.first + k, channel), lanes) for k, s in enumerate(sums)
                     ]
                     epilogue.store(code, results)
+
+    def _rows(self, top: Index) -> Any:
+        """What all of a task's strips need to know of the rows that they read."""
+        conv, code = self.conv, self.code
+        low = code.settle(ix.maximum(ix.ceil_div(-top, conv.dilations[0]), 0))
+        high = ix.minimum(ix.ceil_div(conv.inputs[0].shape[1] - top, conv.dilations[0]), conv.filter_height)
+        return top, low, code.settle(high)
+
+    def _sums(self, n: Index, rows: Any, strip: _Strip, channel: Index, lanes: Lanes) -> list[Register]:
+        conv, code, (top, low, high) = self.conv, self.code, rows
+        zero = tir.constant(0, conv.dtype, lanes.count)
+        sums = [code.register(conv.dtype, lanes.count, zero) for _ in range(strip.pixels)]
+        # Once LLVM has unrolled this, each load has one stride, which the hardware prefetches.
+        with code.rolling(False), code.between(low, high, conv.filter_height) as tap:
+            self._add_row(sums, strip, (n, top + tap * conv.dilations[0], tap, channel), lanes)
+        return sums
+
+    def _readers(self, factors: list[tir.Value], sums: list[Register]) -> list[tuple[int, list[Any]]]:
+        """Each column of the image that a strip reads, with the (factor, sum) pairs that take it."""
+        readers = defaultdict(list)
+        for tap, factor in enumerate(factors):
+            for pixel, total in enumerate(sums):
+                readers[pixel * self.conv.strides[1] + tap * self.conv.dilations[1]].append((factor, total))
+        return sorted(readers.items())
+
+    def _is_inside(self, strip: _Strip, column: Index) -> Expr:
+        return scalar.TRUE if strip.is_inner else scalar.inside([column], self.conv.inputs[0].shape[2:3])
 
     def _strips(self) -> Iterator[_Strip]:
         code, conv = self.code, self.conv
@@ -111,15 +144,104 @@ class DepthwiseSchedule(Schedule):
             value = code.load(memory, column * conv.shape[3], lanes.count, lanes.mask)
             return code.hold(value, conv.dtype, lanes.count)
 
-        readers = defaultdict(list)
-        for k in range(self.taps):
-            factor = load(factors, k)
-            for pixel, total in enumerate(sums):
-                readers[pixel * conv.strides[1] + k * conv.dilations[1]].append((factor, total))
-        for offset in sorted(readers):
-            column = left + offset
-            inside = scalar.TRUE if strip.is_inner else scalar.inside([column], conv.inputs[0].shape[2:3])
-            for _ in code.when(inside):
+        for offset, readers in self._readers([load(factors, k) for k in range(self.taps)], sums):
+            for _ in code.when(self._is_inside(strip, left + offset)):
                 value = load(pixels, offset)
-                for factor, total in readers[offset]:
+                for factor, total in readers:
                     total.set(tir.multiply_add(value, factor, total.get(), conv.dtype, lanes.count))
+
+
+def interleaved(filters: Node, terms: int) -> Node:
+    """[band, width, channels, row of the band]: a lane takes `terms` rows at once."""
+    height, width, channels = filters.shape
+    shape: Any = (ix.ceil_div(height, terms), width, channels, terms)
+    if isinstance(filters, Constant):
+        spare = [(0, shape[0] * terms - height), (0, 0), (0, 0)]
+        return filters.derive(
+            ("bands", terms),
+            shape,
+            lambda x: np.pad(x, spare).reshape(-1, terms, *x.shape[1:]).transpose(0, 2, 3, 1),
+        )
+    zero = scalar.const(0, filters.dtype)
+    return graph.compute(
+        shape, lambda band, x, c, row: graph.read_or(filters, [band * terms + row, x, c], zero)
+    )
+
+
+class _Band(NamedTuple):
+    """Rows of the image that one instruction multiplies."""
+
+    # In place of a row outside the image, another is read.
+    rows: list[Index]
+    # In a lane's word, the bits of the rows that are inside.
+    inside: Index
+
+
+class IntegerSchedule(DepthwiseSchedule):
+    """The rows under the filter are interleaved in registers, so that a `Dot` sums over them."""
+
+    has_narrow_vectors = False
+
+    def _rows(self, top: Index) -> list[_Band]:
+        conv, code, terms = self.conv, self.code, self.machine.dot().terms
+        height, bits = conv.inputs[0].shape[1], 32 // terms
+        rows = [top + tap * conv.dilations[0] for tap in range(ix.estimate(conv.filter_height))]
+        bands = []
+        for band in (rows[k : k + terms] for k in range(0, len(rows), terms)):
+            flags = [1 - ix.is_negative(row) - ix.is_negative(height - 1 - row) for row in band]
+            inside = ix.total(flag * ((1 << bits) - 1 << bits * k) for k, flag in enumerate(flags))
+            nearest = [code.settle(ix.maximum(ix.minimum(row, height - 1), 0)) for row in band]
+            bands.append(_Band(nearest, code.settle(inside)))
+        return bands
+
+    def _sums(self, n: Index, rows: Any, strip: _Strip, channel: Index, lanes: Lanes) -> list[Register]:
+        conv, code, dot, count = self.conv, self.code, self.machine.dot(), lanes.count
+        left = strip.first * conv.strides[1] - conv.margins[1]
+        fill = tir.constant(conv.fill, dot.left, count * dot.terms)
+        zero = tir.constant(0, "int32", count)
+        sums = [code.register("int32", count, zero) for _ in range(strip.pixels)]
+        for number, band in enumerate(rows):
+            factors, padding = self._factors(number, band, channel, lanes)
+            if conv.fill:
+                padded = code.hold(
+                    reduce(lambda total, x: dot.multiply_add([fill], [x], total, count), padding, zero),
+                    "int32",
+                    count,
+                )
+                for total in sums:
+                    total.set(tir.arithmetic("add", total.get(), padded, "int32", count))
+            starts = (nests.flatten((n, row, left, channel), conv.inputs[0].shape) for row in band.rows)
+            images = [code.rebased(self.operands.inputs[0], start) for start in starts]
+            for offset, readers in self._readers(factors, sums):
+                for is_inside in code.cases(self._is_inside(strip, left + offset), otherwise=bool(conv.fill)):
+                    value = self._pixels(images, offset * conv.shape[3], lanes) if is_inside else fill
+                    for factor, total in readers if is_inside or conv.fill else ():
+                        total.set(dot.multiply_add([value], [factor], total.get(), count))
+        return sums
+
+    def _factors(self, number: int, band: _Band, channel: Index, lanes: Lanes) -> tuple[list[Any], list[Any]]:
+        """For each column of the filter: the weights of the rows inside the image, and those of the rest."""
+        code, dot, count = self.code, self.machine.dot(), lanes.count
+        width = count * dot.terms
+        mask = code.lanes(width, ix.extent(lanes.axis) * dot.terms).mask
+        inside = tir.splat(tir.cast(code.value(band.inside), "int32"), count)
+        inside = tir.reinterpret(inside, tir.vector_type(dot.right, width))
+        kept, rest = [], []
+        for tap in range(self.taps):
+            start = nests.flatten((number, tap, channel, 0), self.conv.inputs[1].shape)
+            whole = code.hold(
+                tir.cast(code.load(self.operands.inputs[1], start, width, mask), dot.right, width),
+                dot.right,
+                width,
+            )
+            kept.append(code.hold(tir.BINARY["and"](whole, inside), dot.right, width))
+            rest.append(tir.BINARY["xor"](whole, kept[-1]))
+        return kept, rest
+
+    def _pixels(self, images: list[Memory], start: Index, lanes: Lanes) -> tir.Value:
+        code, dot, count = self.code, self.machine.dot(), lanes.count
+        loaded = [code.load(image, start, count, lanes.mask) for image in images]
+        # A term past the filter's last row has a weight of 0, so any row will do for it.
+        loaded += loaded[-1:] * (dot.terms - len(loaded))
+        picks = [row * count + lane for lane in range(count) for row in range(dot.terms)]
+        return code.hold(tir.shuffle(loaded, picks), dot.left, count * dot.terms)

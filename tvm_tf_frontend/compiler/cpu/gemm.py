@@ -17,6 +17,7 @@ from .evaluate import Code
 from .machine import Cpu
 from .schedule import IN_STEP, ONE_CHUNK, Epilogue, Halo, Operands, Results, Schedule, Scheduled
 from .tiles import Accumulators, Microkernel, Stream
+from .widening import Scales
 
 # In the address of the right operand, the number of the panel: the columns that one tile covers.
 PANEL = ix.symbol("panel", is_size=True)
@@ -43,6 +44,8 @@ class Gemm(Scheduled):
     rows_read: Halo | None = None
     # In a loop, the number of the iteration.
     iteration: Index = 0
+    # If each run of narrow weights has scales, their address in the third input and any fourth: its zeros.
+    scales: Index = 0
 
     def flops(self) -> Index:
         return 2 * self.size * ix.product(self.depth)
@@ -73,7 +76,8 @@ class GemmSchedule(Schedule):
         super().__init__(kernel, machine)
         assert isinstance(kernel.anchor, Gemm)
         self.gemm = gemm = kernel.anchor
-        tile, item, cache = gemm.tile, dtypes.item_size(gemm.dtype), machine.level2_bytes
+        tile, cache = gemm.tile, machine.level2_bytes
+        left_item, item = (dtypes.item_size(x.dtype) for x in gemm.inputs[:2])
         cut = len(gemm.shape) - 1 - gemm.line
         self.lines, self.line, self.columns = gemm.shape[:cut], gemm.shape[cut:-1], gemm.shape[-1]
         self.rows = ix.product(self.line)
@@ -82,11 +86,12 @@ class GemmSchedule(Schedule):
         self.panels = ix.ceil_div(self.columns, tile.columns)
 
         terms = ix.estimate(ix.product(gemm.depth), 256)
-        weight_bytes = terms * ix.estimate(self.columns) * item
+        weight_bytes = terms * ix.estimate(self.columns) * item * tile.pitch // tile.columns
         # An operand in which each term is in another cache line uses the cache's sets unevenly.
         is_scattered = len(gemm.depth) == 1 and self._steps()[0] != 1
-        most = cache // (32 if is_scattered else 8) // (tile.columns * item)
-        longest = _LONGEST_K_BLOCK * tile.kr
+        most = cache // (32 if is_scattered else 8) // (tile.pitch * item)
+        # Sums of integers are exact.
+        longest = _LONGEST_K_BLOCK * tile.kr if dtypes.is_float(gemm.dtype) else max(most, terms)
         self._plan_k_blocks(min(most, longest) if self.tiles != 1 else longest)
         # A single tile reads each weight once, so for it nothing is worth packing or keeping cached.
         self.is_chunked = self.chunks != 1 and self.tiles != 1
@@ -99,18 +104,17 @@ class GemmSchedule(Schedule):
         elif weight_bytes <= cache // 4:
             self.block = 4  # few, so that the result is written nearly in order
         else:
-            fitting = cache // 4 // (min(terms, ix.estimate(gemm.depth[-1], 256)) * item * tile.rows)
+            fitting = cache // 4 // (min(terms, ix.estimate(gemm.depth[-1], 256)) * left_item * tile.rows)
             self.block = _even_part(self.tiles, max(fitting, 24 if weight_bytes > cache // 2 else 4))
         self.prefetches = gemm.is_packed and weight_bytes > cache // 16 and self.tiles != 1
-        self.prefetches_result = (
-            len(gemm.depth) == 1 and self.k_blocks == 1 and ix.estimate(gemm.size) * item > cache // 4
-        )
-        left_bytes = ix.estimate(gemm.inputs[0].size, 1) * item
+        result_bytes = ix.estimate(gemm.size) * dtypes.item_size(kernel.output.dtype)
+        self.prefetches_result = len(gemm.depth) == 1 and self.k_blocks == 1 and result_bytes > cache // 4
+        left_bytes = ix.estimate(gemm.inputs[0].size, 1) * left_item
         is_wide = weight_bytes > (left_bytes if isinstance(self.tiles, int) else max(left_bytes, cache // 4))
         self.by_panels = is_wide and self.panels != 1 and not by_rows
         self.turns_back = gemm.iteration != 0 and self.by_panels and weight_bytes > cache // 2
         self.tasks = self.tiles * self.panels if self.by_panels else self.tiles
-        vector_steps = ix.product(gemm.depth) * self.panels * tile.vectors // tile.kr
+        vector_steps = ix.product(gemm.depth) * self.panels * tile.loads // tile.step
         self.cycles = (vector_steps + 8 * self.panels) * (ix.product(gemm.shape[:-1]) + 4) // 2
 
     def _steps(self) -> tuple[Index, Index]:
@@ -136,8 +140,8 @@ class GemmSchedule(Schedule):
                     n for n in range(1, known + 1) if known % n == 0 and (n == 1 or n * run <= most)
                 )
             else:
-                kr = self.gemm.tile.kr
-                self.chunk = ix.ceil_div(_even_part(run, most), kr) * kr
+                step = self.gemm.tile.step
+                self.chunk = ix.ceil_div(_even_part(run, most), step) * step
                 self.chunks = ix.maximum(ix.ceil_div(run, self.chunk), 1)
         self.k_blocks: Index = (
             1
@@ -254,10 +258,9 @@ class GemmSchedule(Schedule):
             depth = nests.at(gemm.depth, [*taps, offset], "depth")
             at = [nests.at(gemm.shape, (*place, 0)) | depth for place in places[: len(sums)]]
             starts = [scalar.substitute(gemm.left, place) for place in at]
-            left, right = (
-                Stream.of(self.operands.inputs[0], starts, self._steps()[0]),
-                self._right(at[0], panel),
-            )
+            left = Stream.of(self.operands.inputs[0], starts, self._steps()[0])
+            left, right = replace(left, backs_up=backs_up(tile, run)), self._right(at[0], panel)
+            scales = self._scales(at[0], panel)
             ahead = [self._ahead(right.memory, right.first, inner, slot)] if self.prefetches else []
             if self._prefetches_rows(left):
                 ahead.append(Stream.of(left.memory, [left.starts[-1] + run], len(sums)))
@@ -267,7 +270,13 @@ class GemmSchedule(Schedule):
                 right = Stream.of(self.packed, tile.starts(0), tile.columns)
             for done, count in self._stages(terms, places[len(sums) :], panel):
                 moved = [stream.after(done) for stream in ahead]
-                tiles.accumulate(code, tile, sums, left.after(done), right.after(done), count, moved)
+                tiles.accumulate(code, tile, sums, left.after(done), right.after(done), count, moved, scales)
+
+    def _scales(self, place: dict[Expr, Index], panel: Index) -> Scales | None:
+        tile, memories = self.gemm.tile, self.operands.inputs[2 : len(self.gemm.inputs)]
+        start = scalar.substitute(self.gemm.scales, place | {PANEL: panel})
+        starts = [start + k * tile.lanes for k in range(tile.vectors)]
+        return Scales.load(self.code, memories, starts, tile.lanes) if memories else None
 
     def _next_chunk(self, left: Stream, right: Stream, slot: Index) -> list[Stream]:
         """The hardware does not fetch ahead where the terms lie far apart, as in a weight's gradient."""
@@ -283,7 +292,9 @@ class GemmSchedule(Schedule):
         """Whether the next tile's rows follow on from this one's, and are likely not to be cached."""
         gemm = self.gemm
         is_dense = left.step == 1 and len(left.distances) > 1 and left.distances[1] == gemm.depth[-1]
-        is_large = ix.estimate(gemm.inputs[0].size) * dtypes.item_size(gemm.dtype) > self.machine.level2_bytes
+        is_large = (
+            ix.estimate(gemm.inputs[0].size) * dtypes.item_size(left.memory.dtype) > self.machine.level2_bytes
+        )
         return is_dense and is_large and self.k_blocks == 1 and not left.memory.is_scratch
 
     def _stages(
@@ -293,9 +304,9 @@ class GemmSchedule(Schedule):
 
         All at once, the prefetches would fill the core's miss buffers and stall it.
         """
-        tile, line = self.gemm.tile, 64 // dtypes.item_size(self.gemm.dtype)
+        tile, line = self.gemm.tile, 64 // dtypes.item_size(self.kernel.output.dtype)
         lines = math.ceil(tile.columns / line) if self.prefetches_result else 0
-        is_even = lines and isinstance(terms, int) and terms % (lines * tile.kr) == 0 and terms >= 8 * lines
+        is_even = lines and isinstance(terms, int) and terms % (lines * tile.step) == 0 and terms >= 8 * lines
         stages = lines if is_even else 1
         with self.code.loop(stages) as stage:
             for place, k in itertools.product(following, range(lines // stages)):
@@ -304,11 +315,11 @@ class GemmSchedule(Schedule):
 
     def _ahead(self, weights: Memory, start: Index, inner: Index, slot: Index) -> Stream:
         """Each tile of the block fetches its share of the weights that the next K block needs."""
-        tile, line = self.gemm.tile, 64 // dtypes.item_size(self.gemm.dtype)
+        tile, line = self.gemm.tile, 64 // dtypes.item_size(weights.dtype)
         sharers, step = self.sharers
         share = (ix.minimum(slot, sharers - 1) * self.together + inner) * self.chunk * step
-        first = start + (self.together - inner) * self.chunk * tile.columns + share
-        reach = step * tile.kr if isinstance(step, int) else 1
+        first = start + (self.together - inner) * self.chunk * tile.pitch + share
+        reach = step * tile.step if isinstance(step, int) else 1
         return Stream.of(weights, [first + k for k in range(0, reach, line)], step)
 
     def _share_prefetching(self, count: Index) -> tuple[Index, Index]:
@@ -320,7 +331,7 @@ class GemmSchedule(Schedule):
             sharers = self.code.settle(
                 ix.maximum(count, math.ceil(tile.vectors * self.machine.vector_bytes / 64))
             )
-        return sharers, self.code.settle(ix.ceil_div(tile.columns, sharers))
+        return sharers, self.code.settle(ix.ceil_div(tile.pitch, sharers))
 
     def _finish(self, values: list[list[tiles.Value]], outer: list[Index], row: Index, panel: Index) -> None:
         code, tile = self.code, self.gemm.tile
@@ -371,6 +382,11 @@ class GemmSchedule(Schedule):
     def _pieces(self, count: int) -> list[tuple[int, Lanes]]:
         width = self.gemm.tile.lanes
         return [(at, self.code.lanes(width, min(width, count - at))) for at in range(0, count, width)]
+
+
+def backs_up(tile: Microkernel, run: Index) -> bool:
+    """Whether the last step of a run of integers ends where the run does. Few CPUs can mask bytes."""
+    return tile.dot is not None and isinstance(run, int) and run > tile.step
 
 
 def _even_part(total: Index, most: int) -> int:

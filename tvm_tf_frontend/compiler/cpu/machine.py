@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tvm.target import Target, codegen
 
 from ...symbolic import dtypes
+from .dots import PORTABLE, Dot, usable
 
 
 @dataclass(frozen=True)
@@ -14,18 +15,24 @@ class Cpu:
     registers: int
     level2_bytes: int
     level1_bytes: int = 32 << 10
+    dots: tuple[Dot, ...] = (PORTABLE,)
+    # Whether an instruction widens float16.
+    has_halves: bool = True
 
     @classmethod
     def of(cls, target: Target) -> "Cpu":
-        features = set(codegen.llvm_get_cpu_features(target))
+        features = set(map(str, codegen.llvm_get_cpu_features(target)))
         if "avx512f" in features:
-            return cls(64, 32, 1 << 20)
-        if "neon" in features and "aarch64" in str(
-            target.attrs.get("mtriple", codegen.llvm_get_system_triple())
-        ):
-            return cls(16, 32, 1 << 20)
+            return cls(64, 32, 1 << 20, dots=usable(features, 64))
+        triple = str(target.attrs.get("mtriple", codegen.llvm_get_system_triple()))
+        if "neon" in features and "aarch64" in triple:
+            return cls(16, 32, 1 << 20, dots=usable(features, 16))
         # Without fused multiply-add, each product needs a register on its way.
-        return cls(32 if "avx" in features else 16, 16 if "fma" in features else 14, 512 << 10)
+        width, registers = 32 if "avx" in features else 16, 16 if "fma" in features else 14
+        return cls(width, registers, 512 << 10, dots=usable(features, width), has_halves="f16c" in features)
+
+    def dot(self, *, has_headroom: bool = False) -> Dot:
+        return next(dot for dot in self.dots if has_headroom or not dot.short)
 
     def lanes(self, dtype: str) -> int:
         """Narrow types get no more lanes than float32, which they are mostly computed with."""

@@ -91,6 +91,9 @@ class MapSchedule(Schedule):
             return [1]
         last = self.axes[-1]
         width = min(self.machine.lanes(x.dtype) for x in [body, *scalar.loads(body)])
+        guards = (x.args[0] for x in ix.walk(body) if x.op == "guard")
+        if _is_bytewise(body) and not gathers(body, last) and not any(last in x.axes for x in guards):
+            return [self.machine.vector_bytes, width]
         each_lane = [x for x in _reductions(body) if last in x.axes]
         for x in each_lane:
             axes, (inner,) = nests.merge(x.args[1:], [x.args[0]])
@@ -137,6 +140,14 @@ class MapSchedule(Schedule):
 
 def _reductions(body: Expr) -> list[Expr]:
     return [x for x in ix.walk(body) if x.op == "reduce"]
+
+
+def _is_bytewise(body: Expr) -> bool:
+    """Whether it computes with bytes alone, so that a vector holds four times as many."""
+    values = ix.walk(
+        body, into=lambda x: {"load": (), "guard": x.args[1:], "reduce": x.args[:1]}.get(x.op, x.args)
+    )
+    return all(x.dtype in ("int8", "uint8") for x in values)
 
 
 def _plain_cost(body: Expr) -> int:

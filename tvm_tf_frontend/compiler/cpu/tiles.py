@@ -9,8 +9,9 @@ from ...symbolic import algebra as ix
 from ...symbolic import dtypes
 from ...symbolic.algebra import Index
 from ..ir import scalar
-from . import tir
+from . import tir, widening
 from .code import Memory, Register
+from .dots import Dot
 from .evaluate import Code
 from .machine import Cpu
 from .tir import Value
@@ -19,6 +20,7 @@ Accumulators = list[list[Register]]
 
 # Up to this many multiply-adds need no loop.
 _STRAIGHT = 64
+_INT4_TERMS = 8  # in a word
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,42 @@ class Microkernel:
     vectors: int
     lanes: int
     kr: int = 1
+    # For a product of integers.
+    dot: Dot | None = None
+    is_int4: bool = False
+
+    @property
+    def terms(self) -> int:
+        """How many a lane takes at once."""
+        return self.dot.terms if self.dot else _INT4_TERMS if self.is_int4 else 1
+
+    @property
+    def loads(self) -> int:
+        """Of the right operand, in one step."""
+        return self.vectors * (self.dot.parts if self.dot else 1)
 
     @property
     def columns(self) -> int:
         return self.vectors * self.lanes // self.kr
 
+    @property
+    def step(self) -> int:
+        """The terms that each column takes in one step of the sum."""
+        return self.kr * self.terms
+
+    @property
+    def pitch(self) -> int:
+        """The elements of the right operand for each term. Int4 weights are two to a byte."""
+        return self.columns // 2 if self.is_int4 else self.columns
+
+    @property
+    def width(self) -> int:
+        """The elements in one load of the right operand."""
+        return self.pitch * self.step // self.loads
+
     def starts(self, first: Index) -> list[Index]:
-        """Of one row's vectors."""
-        return [first + k * self.lanes for k in range(self.vectors)]
+        """Of one step's vectors."""
+        return [first + k * self.width for k in range(self.loads)]
 
 
 @dataclass(frozen=True)
@@ -56,16 +86,26 @@ class Product:
     # The distance between the left operand's rows, or None if it varies.
     row_stride: Index | None
     any_kr: bool = False
+    # As in a `Microkernel`.
+    dot: Dot | None = None
+    is_int4: bool = False
+    # The instructions that widen one vector of weights.
+    widening: int = 0
 
 
 def choose(product: Product, machine: Cpu) -> Microkernel:
     lanes = machine.lanes(product.dtype)
     krs = [1 << k for k in range(lanes.bit_length())] if product.any_kr else [1]
+    dot = product.dot
+    # Beside the sums and the weights: the left operand's terms, products on their way, and a vector of ones.
+    free = machine.registers - (1 if not dot or dot.accumulates else 5 if dot.short else 2)
+    # A word of int4 weights stays in its register beside each of its terms.
+    held = dot.parts if dot else 1 + product.is_int4
     options = [
-        Microkernel(rows, vectors, lanes, kr)
+        Microkernel(rows, vectors, lanes, kr, dot, product.is_int4)
         for kr in krs
         for vectors in range(1, 9)
-        if (rows := min((machine.registers - 1) // vectors - 1, _most_rows(product))) > 0
+        if (rows := min(free // vectors - held, _most_rows(product))) > 0
     ]
     return min(options, key=lambda tile: cycles(product, tile, machine))
 
@@ -75,14 +115,17 @@ def cycles(product: Product, tile: Microkernel, machine: Cpu) -> float:
     rows = ix.estimate(product.rows, 120)
     count = math.ceil(rows / tile.rows)
     height = rows / count
-    steps = ix.estimate(product.runs) * math.ceil(ix.estimate(product.run, 128) / tile.kr)
-    streamed = steps * tile.vectors * machine.vector_bytes > machine.level1_bytes // 2
-    products, loads = height * tile.vectors, height + tile.vectors
+    at_once = 1 if tile.is_int4 else tile.step
+    steps = ix.estimate(product.runs) * math.ceil(ix.estimate(product.run, 128) / at_once)
+    streamed = steps * tile.loads * machine.vector_bytes > machine.level1_bytes // 2
+    each = 1 if not tile.dot or tile.dot.accumulates else 5 if tile.dot.short else 2
+    products = (height * each + product.widening) * tile.vectors
+    loads = (height + tile.vectors) * tile.loads / tile.vectors
     step = (
-        max(products / 2, loads / 2, 4, (products + loads + 2) / 3.6, 2.5 * tile.vectors * streamed)
+        max(products / 2, loads / 2, 4, (products + loads + 2) / 3.6, 2.5 * tile.loads * streamed)
         + loads / 10
     )
-    finish = 24 + products * (1 if tile.kr == 1 else 2) + 2 * height * math.log2(tile.kr)
+    finish = 24 + products / each * (1 if tile.kr == 1 else 2) + 2 * height * math.log2(tile.kr)
     return count * math.ceil(ix.estimate(product.columns, 192) / tile.columns) * (steps * step + finish)
 
 
@@ -147,6 +190,8 @@ class Stream:
     step: Index
     # For each start, the lanes that exist.
     masks: Sequence[Value] | None = None
+    # Whether a last, short step reads some terms again in place of a mask. Their weights are 0 there.
+    backs_up: bool = False
 
     @classmethod
     def of(
@@ -162,7 +207,7 @@ class Stream:
         return self.at(self.first + terms * self.step)
 
     def at(self, first: Index) -> "Stream":
-        return Stream(self.memory, first, self.distances, self.step, self.masks)
+        return Stream(self.memory, first, self.distances, self.step, self.masks, self.backs_up)
 
 
 def pack(code: Code, tile: Microkernel, right: Stream, terms: Index, panel: Memory) -> None:
@@ -182,15 +227,16 @@ def accumulate(
     right: Stream,
     terms: Index,
     ahead: Sequence[Stream] = (),
+    scales: widening.Scales | None = None,
 ) -> None:
     """Add `terms` products to each sum, and meanwhile fetch `ahead` into the level 2 cache."""
     streams = [_settled(code, stream) for stream in (left, right, *ahead)]
-    steps = terms // tile.kr
+    steps = terms // tile.step
     unroll = _unrolling(tile, left, steps) if isinstance(steps, int) else 1
-    stride = unroll * tile.kr
+    stride = unroll * tile.step
     if steps // unroll != 0:
         with code.strided(steps // unroll, [(x.first, x.step * stride) for x in streams]) as firsts:
-            for term in range(0, stride, tile.kr):
+            for term in range(0, stride, tile.step):
                 rows, columns, *fetched = (
                     x.at(code.opaque(first + term * x.step) if term else first)
                     for x, first in zip(streams, firsts, strict=True)
@@ -198,15 +244,15 @@ def accumulate(
                 for stream in fetched:
                     for start in stream.starts:
                         code.prefetch(stream.memory, start)
-                _step(code, tile, sums, rows, columns, tile.kr)
+                _step(code, tile, sums, rows, columns, tile.step, scales)
     left, right = streams[:2]
     if isinstance(terms, int):
-        for term in range(terms // stride * stride, terms, tile.kr):
-            _step(code, tile, sums, left.after(term), right.after(term), min(tile.kr, terms - term))
+        for term in range(terms // stride * stride, terms, tile.step):
+            _step(code, tile, sums, left.after(term), right.after(term), min(tile.step, terms - term), scales)
     else:
-        done = steps * tile.kr
+        done = steps * tile.step
         for _ in code.when(scalar.lt(done, terms)):
-            _step(code, tile, sums, left.after(done), right.after(done), terms % tile.kr)
+            _step(code, tile, sums, left.after(done), right.after(done), terms % tile.step, scales)
 
 
 def results(code: Code, tile: Microkernel, row: list[Register]) -> list[Value]:
@@ -223,37 +269,92 @@ def results(code: Code, tile: Microkernel, row: list[Register]) -> list[Value]:
 
 def _unrolling(tile: Microkernel, left: Stream, steps: int) -> int:
     """How many steps one iteration takes."""
-    products = len(left.distances) * tile.vectors
+    products = len(left.distances) * tile.loads * (_INT4_TERMS if tile.is_int4 else 1)
     if 0 < steps * products <= _STRAIGHT:
         return steps
     most = max(1, min(4, 24 // products))
     # LLVM would share the loads of rows that overlap, and there are no registers to keep them in.
-    return next((k for k in range(1, most) if k * tile.kr * left.step in left.distances[1:]), most)
+    return next((k for k in range(1, most) if k * tile.step * left.step in left.distances[1:]), most)
 
 
 def _settled(code: Code, stream: Stream) -> Stream:
     first = code.settle(stream.first + stream.memory.offset)
     distances = [*map(code.settle, stream.distances)]
-    return Stream(replace(stream.memory, offset=0), first, distances, stream.step, stream.masks)
+    return replace(stream, memory=replace(stream.memory, offset=0), first=first, distances=distances)
 
 
 def _load(code: Code, tile: Microkernel, right: Stream) -> list[Value]:
-    pairs = zip(right.starts, right.masks or [None] * tile.vectors, strict=True)
-    return [code.load(right.memory, start, tile.lanes, mask) for start, mask in pairs]
+    pairs = zip(right.starts, right.masks or [None] * tile.loads, strict=True)
+    return [code.load(right.memory, start, tile.width, mask) for start, mask in pairs]
 
 
 def _step(
-    code: Code, tile: Microkernel, sums: Accumulators, left: Stream, right: Stream, count: Index
+    code: Code,
+    tile: Microkernel,
+    sums: Accumulators,
+    left: Stream,
+    right: Stream,
+    count: Index,
+    scales: widening.Scales | None,
 ) -> None:
-    dtype, lanes = left.memory.dtype, tile.lanes
-    weights = [code.hold(value, dtype, lanes) for value in _load(code, tile, right)]
-    mask = code.lanes(tile.kr, count).mask
+    """`count` terms, which are at most a step's."""
+    dtype, lanes = sums[0][0].dtype, tile.lanes
+    loaded = [code.hold(value, right.memory.dtype, tile.width) for value in _load(code, tile, right)]
+    if tile.dot:
+        _integer_step(code, tile, tile.dot, sums, left, loaded, count)
+    elif tile.is_int4:
+        for term in range(tile.terms):
+            for _ in code.when(scalar.lt(term, count)):
+                weights = [widening.nibbles(word, term, lanes) for word in loaded]
+                _plain_step(
+                    code, tile, sums, left.after(term), widening.scaled(code, weights, scales, lanes), 1
+                )
+    elif right.memory.dtype != dtype:
+        weights = [widening.widened(code, value, right.memory.dtype, lanes) for value in loaded]
+        _plain_step(code, tile, sums, left, widening.scaled(code, weights, scales, lanes), count)
+    else:
+        _plain_step(code, tile, sums, left, loaded, count)
+
+
+def _plain_step(
+    code: Code, tile: Microkernel, sums: Accumulators, left: Stream, weights: list[Value], count: Index
+) -> None:
+    dtype, mask = left.memory.dtype, code.lanes(tile.kr, count).mask
     for start, row in zip(left.starts, sums, strict=True):
-        value = code.load(left.memory, start, tile.kr, mask)
-        if tile.kr == 1:
-            value = tir.splat(value, lanes)
-        elif tile.kr < lanes:
-            value = tir.shuffle([code.hold(value, dtype, tile.kr)] * (lanes // tile.kr), range(lanes))
-        value = code.hold(value, dtype, lanes)
+        value = _repeated(code, tile, code.load(left.memory, start, tile.kr, mask), dtype)
         for weight, total in zip(weights, row, strict=True):
-            total.set(tir.multiply_add(value, weight, total.get(), dtype, lanes))
+            total.set(tir.multiply_add(value, weight, total.get(), dtype, tile.lanes))
+
+
+def _integer_step(
+    code: Code,
+    tile: Microkernel,
+    dot: Dot,
+    sums: Accumulators,
+    left: Stream,
+    loaded: list[Value],
+    count: Index,
+) -> None:
+    if left.backs_up:
+        left, count = left.after(count - tile.step), tile.step
+    size = tile.step // dot.parts
+    mask = code.lanes(tile.step, count).mask
+
+    def terms(start: Index) -> Value:
+        words = tir.reinterpret(code.load(left.memory, start, size, mask), tir.vector_type("int32", tile.kr))
+        return tir.reinterpret(_repeated(code, tile, words, "int32"), tir.vector_type(dot.left, tile.width))
+
+    weights = [code.hold(tir.cast(value, dot.right, tile.width), dot.right, tile.width) for value in loaded]
+    for start, row in zip(left.starts, sums, strict=True):
+        values = [terms(start + part * size) for part in range(dot.parts)]
+        for k, total in enumerate(row):
+            total.set(dot.multiply_add(values, weights[k :: tile.vectors], total.get(), tile.lanes))
+
+
+def _repeated(code: Code, tile: Microkernel, value: Value, dtype: str) -> Value:
+    """From `kr` lanes to all."""
+    if tile.kr == 1:
+        value = tir.splat(value, tile.lanes)
+    elif tile.kr < tile.lanes:
+        value = tir.shuffle([code.hold(value, dtype, tile.kr)] * (tile.lanes // tile.kr), range(tile.lanes))
+    return code.hold(value, dtype, tile.lanes)

@@ -65,6 +65,11 @@ def prefetch(pointer: Value) -> Value:
     return call("tirx.call_llvm_intrin", "void", _intrinsic_id("llvm.prefetch"), pointer, *options)
 
 
+def cast(value: Value, dtype: str, count: int = 1) -> Value:
+    kind = vector_type(dtype, count)
+    return value if str(value.ty.dtype) == kind else tirx.Cast(kind, value)
+
+
 def reinterpret(value: Value, dtype: str) -> Value:
     return call("tirx.reinterpret", dtype, value)
 

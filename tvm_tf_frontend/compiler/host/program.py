@@ -13,6 +13,7 @@ from ...symbolic import dtypes
 from ..backend import NativeBackend
 from ..importer import program
 from ..ir.graph import Constant
+from ..passes.patterns import Stage
 from ..scheduler import Kernels, Scheduler
 from . import memory, writer
 from .frame import HostFunction
@@ -27,8 +28,10 @@ class Program:
     initial_state: tuple[dict[str, Any], ...]
 
 
-def compile_program(imported: program.Imported, interface: Interface, backend: NativeBackend) -> Program:
-    scheduler, weights = Scheduler(backend), memory.Weights()
+def compile_program(
+    imported: program.Imported, interface: Interface, backend: NativeBackend, passes: Sequence[Stage]
+) -> Program:
+    scheduler, weights = Scheduler(backend, passes), memory.Weights()
     steps = {name: scheduler.schedule(name, region) for name, region in imported.regions.items()}
     kernels = scheduler.kernels()
     shared = writer.Shared(backend, weights, {name: number for number, name in enumerate(kernels)})

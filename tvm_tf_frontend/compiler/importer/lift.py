@@ -11,7 +11,7 @@ from ... import dialect
 from ...symbolic.algebra import Expr, Index, Shape
 from .. import tracing
 from ..ir import dims, graph, nests, scalar
-from ..ir.graph import Constant, Input, Map, Node, UpdateSlice
+from ..ir.graph import Constant, FakeQuantise, Input, Map, Node, UpdateSlice
 from . import ops, parse
 
 _KERNEL, IN_PLACE = "relax.call_tir", "relax.call_tir_inplace"
@@ -94,6 +94,11 @@ class Lifter:
             )
             return None
         node = _map(shape, arguments, body)
+        if isinstance(grid := dialect.composite_of(function), dialect.FakeQuantise):
+            operand = next(x for x in arguments if isinstance(x, Node) and len(x.shape) == len(shape))
+            return FakeQuantise(
+                shape, dtype, (graph.reshape(operand, shape), node), grid.step, grid.first, grid.last
+            )
         return graph.copy(node) if _is_pinned(function) else node
 
     def _overwrite(self, call: Any, shape: Shape, dtype: str) -> Node | None:

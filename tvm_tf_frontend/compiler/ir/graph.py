@@ -116,6 +116,15 @@ class Softmax(Node):
 
 
 @dataclass(eq=False, repr=False)
+class FakeQuantise(Node):
+    """The second input: the first, rounded to `step` times the nearest integer from `first` to `last`."""
+
+    step: float
+    first: int
+    last: int
+
+
+@dataclass(eq=False, repr=False)
 class Anchor(Node):
     """A node with a kernel of its own, into which the pointwise work after it is fused.
 
@@ -135,7 +144,15 @@ class Anchor(Node):
 
 
 @dataclass(eq=False, repr=False)
-class MatMul(Anchor):
+class Product(Anchor):
+    """Sums of products of its two inputs. In int32, the left may be uint8 or int8, and the right int8."""
+
+    # What constant weights may be rounded to, as in `quantise.encoding`.
+    storage: str | None = field(default=None, kw_only=True)
+
+
+@dataclass(eq=False, repr=False)
+class MatMul(Product):
     """Both inputs have the result's rank. Their batch dims broadcast."""
 
     def flops(self) -> Index:
@@ -143,13 +160,15 @@ class MatMul(Anchor):
 
 
 @dataclass(eq=False, repr=False)
-class Conv(Anchor):
+class Conv(Product):
     """Channels come last, and the filter is [*window, inputs of a group, outputs]."""
 
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
     groups: int
+    # What the padding holds.
+    fill: int = 0
 
     def flops(self) -> Index:
         return 2 * self.size * ix.product(self.inputs[1].shape[:-1])

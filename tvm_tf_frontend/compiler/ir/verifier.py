@@ -46,7 +46,11 @@ def _region(region: Region, outer_symbols: set[Any], is_closed: bool) -> Iterato
 def _node(node: Node) -> Iterator[str]:
     if isinstance(node, Reshape | Concat | UpdateSlice | Softmax | MatMul | Conv):
         as_used = dtypes.working if isinstance(node, MatMul | Conv) else str
-        if any(as_used(x.dtype) != node.dtype for x in node.inputs):
+        is_integer = isinstance(node, MatMul | Conv) and (node.dtype, node.inputs[1].dtype) == (
+            "int32",
+            "int8",
+        )
+        if not is_integer and any(as_used(x.dtype) != node.dtype for x in node.inputs):
             yield "has an input of another dtype"
         if not isinstance(node, Reshape) and any(len(x.shape) != len(node.shape) for x in node.inputs):
             yield "has an input of another rank"

@@ -6,7 +6,7 @@ from functools import partial
 from ...symbolic import dtypes
 from ..importer.ops import broadcast, reduction
 from ..ir import graph, scalar
-from ..ir.graph import Anchor, Node, Softmax
+from ..ir.graph import Anchor, FakeQuantise, Node, Softmax
 from .patterns import Pass, Readers
 
 
@@ -33,4 +33,8 @@ def _widen_operands(node: Node, readers: Readers) -> Node | None:
     return replace(node, inputs=tuple(graph.cast(x, node.dtype) for x in node.inputs))
 
 
-PASS = Pass("decompose", [_softmax, _widen_operands])
+def _fake_quantise(node: Node, readers: Readers) -> Node | None:
+    return node.inputs[1] if isinstance(node, FakeQuantise) else None
+
+
+PASS = Pass("decompose", [_softmax, _widen_operands, _fake_quantise])

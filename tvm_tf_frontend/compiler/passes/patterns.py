@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from ..ir import graph
 from ..ir.graph import Graph, Node
@@ -12,6 +12,15 @@ from ..ir.graph import Graph, Node
 Readers = Counter[Node]
 # Gives a better node, or None.
 Pattern = Callable[[Any, Readers], Node | None]
+
+
+class Stage(Protocol):
+    """What rewrites the nodes of each region in turn."""
+
+    @property
+    def name(self) -> str: ...
+
+    def run(self, nodes: Graph, hits: Counter[str]) -> Graph: ...
 
 
 @dataclass(frozen=True)

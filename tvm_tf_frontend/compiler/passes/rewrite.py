@@ -24,6 +24,9 @@ from ..ir.graph import (
     compute,
     read,
 )
+from ..quantise import encoding
+from ..quantise.weights import is_narrowable
+from . import subsampling
 from .patterns import Pass, Readers
 
 # For `_is_harmless`: the range of scales and of a channel's weights, and the size of a shift over theirs.
@@ -32,8 +35,9 @@ _WIDEST, _LARGEST_SHIFT = 2.0**24, 32
 
 def shared_passes() -> list[Pass]:
     return [
-        Pass("canonicalise", [_rename_dims, _drop_copy, _sink_transpose]),
+        Pass("canonicalise", [_rename_dims, _drop_copy, _sink_transpose, subsampling.split_stride]),
         Pass("fold", [_drop_copy, _fold_padding, _fold_affine, _split_phases]),
+        Pass("subsample", [subsampling.hoist_stride, subsampling.join_stride]),
     ]
 
 
@@ -118,7 +122,7 @@ def _sink_transpose(node: Node, readers: Readers) -> Node | None:
 
 def _fold_padding(node: Node, readers: Readers) -> Node | None:
     """Zeros put around an image become the padding of the convolution that reads it."""
-    if not isinstance(node, Conv) or (widths := zero_padding(node.inputs[0])) is None:
+    if not isinstance(node, Conv) or node.fill or (widths := zero_padding(node.inputs[0])) is None:
         return None
     if not all(isinstance(w, int) and w >= 0 for pair in widths for w in pair) or any(widths[0] + widths[-1]):
         return None
@@ -145,11 +149,11 @@ def zero_padding(pad: Node) -> list[tuple[Index, Index]] | None:
 
 def _fold_affine(node: Node, readers: Readers) -> Node | None:
     """Scales and shifts of each channel, such as batch norm, become part of the weights and of one bias."""
-    if (step := _channel_step(node)) is None or readers[step[1]] != 1:
+    if (step := channel_step(node)) is None or readers[step[1]] != 1:
         return None
     op, product, factor = step
     shift = np.zeros(1)
-    if (earlier := _channel_step(product)) and earlier[0] == "add" and readers[earlier[1]] <= 1:
+    if (earlier := channel_step(product)) and earlier[0] == "add" and readers[earlier[1]] <= 1:
         _, product, shift = earlier
     elif op == "add":
         return None
@@ -159,6 +163,9 @@ def _fold_affine(node: Node, readers: Readers) -> Node | None:
         return None
     if 0 in weights.shape or not _is_harmless(weights.value(), shift, factor if op == "mul" else np.ones(1)):
         tracing.missed(node.names, "is not folded into the weights", "that might change the result")
+        return None
+    if op == "mul" and is_narrowable(weights) and encoding.as_halves(weights.value()) is not None:
+        tracing.missed(node.names, "is not folded into the weights", "they would no longer fit 16 bits")
         return None
     if op == "mul":
         scaled = Constant(
@@ -185,7 +192,7 @@ def _is_harmless(weights: np.ndarray, shift: np.ndarray, scale: np.ndarray) -> b
     return all(map(np.all, [*in_range, np.abs(shift) <= _LARGEST_SHIFT * norms]))
 
 
-def _channel_step(node: Node) -> tuple[str, Node, np.ndarray] | None:
+def channel_step(node: Node) -> tuple[str, Node, np.ndarray] | None:
     """("add" or "mul", x, a number for each channel), if the node is that."""
     if not isinstance(node, Map) or node.dtype not in ("float32", "float64") or not node.shape:
         return None

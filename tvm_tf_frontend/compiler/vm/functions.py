@@ -7,7 +7,6 @@ import tvm
 from tvm import relax, tirx
 
 from ... import dialect
-from ..backend import Backend
 from ..importer.legalize import mentioned
 from ..importer.lift import Shared, op_name
 from ..ir.control import Region
@@ -17,8 +16,8 @@ from . import bindings
 from .sequences import SequenceLifter
 
 
-def generate_kernels(mod: tvm.IRModule, backend: Backend) -> tuple[tvm.IRModule, Kernels]:
-    shared, scheduler, functions = Shared(mod), Scheduler(backend), {}
+def generate_kernels(mod: tvm.IRModule, scheduler: Scheduler) -> tuple[tvm.IRModule, Kernels]:
+    shared, functions = Shared(mod), {}
 
     def sequence(name: str, given: relax.SeqExpr, outer: SequenceLifter | None) -> relax.SeqExpr:
         lifter = SequenceLifter(shared, partial(sequence, f"{name}.branch"), outer)

@@ -1,5 +1,6 @@
 """A module's way to bytecode and kernels. LLVM's JIT runs a CPU's, so only saving them needs a linker."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import tvm
@@ -14,18 +15,23 @@ from ..cpu.backend import CpuBackend
 from ..cuda.backend import CudaBackend
 from ..importer.legalize import operators
 from ..options import Options
-from ..scheduler import Kernels
+from ..passes.patterns import Stage
+from ..scheduler import Kernels, Scheduler
 from . import checks, storage
 from .functions import generate_kernels
 
 
 def compile_module(
-    mod: tvm.IRModule, manifest: Manifest, target: tvm.target.Target, options: Options
+    mod: tvm.IRModule,
+    manifest: Manifest,
+    target: tvm.target.Target,
+    options: Options,
+    passes: Sequence[Stage],
 ) -> Library:
     gpu = CudaBackend(target, options) if target.kind.name == "cuda" else None
     host = gpu.host if gpu else target
     cpu = CpuBackend(host, options, may_split=False)
-    mod, kernels = generate_kernels(mod, gpu or cpu)
+    mod, kernels = generate_kernels(mod, Scheduler(gpu or cpu, passes))
     borrows_inputs = not gpu and not any("inplace" in name for name in operators(mod))
     mod, weights = storage.detach_weights(_lower(mod, gpu, kernels))
     builder = relax.ExecBuilder()

@@ -1,0 +1,1 @@
+"""Narrow weights, and products of 8-bit integers."""
