@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tvm_tf_frontend as ttf
+from tvm_tf_frontend.compiler.quantise import rough
 
 from .support import (
     X86,
@@ -204,3 +205,37 @@ def test_an_option_that_does_nothing_warns_its_caller(options):
     with pytest.warns(ttf.OptionWarning, match=f"{next(iter(options))}=.* does nothing") as warned:
         ttf.compile(traced(two_layers, ROWS), **options)
     assert warned[0].filename == __file__
+
+
+def test_an_outlier_does_not_coarsen_its_row():
+    """On a grid that spans the outlier alone, the other terms would have 18 dB."""
+    x, weights = normal(2, 3, 2048), dense(2048, 256)
+    x[..., 7], weights[7] = 110, 0
+    model = ttf.compile(traced(lambda x: tf.tensordot(x, weights, 1), x, unknown=2), precision="int8")
+    assert snr(model(x[:1]), x[:1] @ weights) > 22
+
+
+def test_a_channel_that_calibration_saw_quiet_has_room():
+    """As a classifier's features do, each sample lights up a channel of its own."""
+    quiet = np.abs(normal(1, 64)) / 100
+    bursts = [quiet + np.eye(1, 64, k, "float32") for k in range(9)]
+    calibration = ({"x0": x} for x in bursts[:8])
+    model = ttf.compile(traced(lambda x: x @ FIRST, quiet), precision="int8", calibration=calibration)
+    assert snr(model(bursts[8] * 0.8), bursts[8] * 0.8 @ FIRST) > 30
+
+
+@pytest.mark.parametrize("name", ["erf", "erfc", "tanh", "sigmoid"])
+def test_rough_functions(name, monkeypatch):
+    x = np.float32([*np.linspace(-12, 12, 4001), -np.inf, -1e30, 1e30, np.inf, np.nan])
+    function = getattr(tf.math, name)
+    # As if the result were to be rounded.
+    monkeypatch.setattr(rough, "only_rounded", lambda nodes, *_: set(nodes))
+    source = traced(lambda x, rows: (function(x), rows @ FIRST), x, ROWS)
+    actual, expected = ttf.compile(source, precision="int8")(x, ROWS)[0], function(x).numpy()
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-4)
+    assert np.nanmax(np.abs(actual - expected)) > 1e-5
+
+
+def test_a_function_that_is_also_an_output_stays_exact():
+    source = traced(lambda x: (y := tf.sigmoid(x), y @ FIRST), ROWS)
+    assert snr(ttf.compile(source, precision="int8")(ROWS)[0], tf.sigmoid(ROWS)) > 120

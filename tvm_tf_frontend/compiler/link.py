@@ -79,6 +79,7 @@ def standalone(compiler: Command, objects: Sequence[bytes], libraries: Sequence[
         "-Bsymbolic",
         "--build-id",
         "--as-needed",
+        "--strip-debug",
         "-z",
         "defs",
         f"--version-script={RUNTIME}/exports.map",

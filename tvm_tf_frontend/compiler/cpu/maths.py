@@ -1,6 +1,7 @@
 """Functions that LLVM would call one lane at a time, or that TIR lacks, in plain arithmetic.
 
 The float32 ones have a relative error below 6e-7, and keep NaN, infinity and the sign of zero.
+The rough ones, for results that are then rounded to a byte, are within 2e-4.
 """
 
 import math
@@ -34,7 +35,8 @@ def expand(root: Expr) -> Expr:
     for value in ix.walk(root):
         args = tuple(done.get(arg, arg) for arg in ix.children(value))
         if _is_logistic(value):
-            new = _logistic(done.get(exponent := value.args[1].args[0].args[0], exponent))
+            power = value.args[1].args[0]
+            new = _LOGISTICS[power.data](done.get(power.args[0], power.args[0]))
         else:
             new = value if args == ix.children(value) else scalar.as_value(scalar.rebuild(value, args))
             new = _expand_one(new)
@@ -96,7 +98,7 @@ def _is_logistic(value: Expr) -> bool:
     if value.op != "div" or value.args[0] is not one or value.args[1].op != "add":
         return False
     power, other = value.args[1].args
-    return other is one and power.op == "call" and power.data == "exp"
+    return other is one and power.op == "call" and power.data in _LOGISTICS
 
 
 @cache
@@ -225,7 +227,38 @@ def _log1p(x: Expr) -> Expr:
     return select(exact, x, mul(_log(rounded), div(x, sub(rounded, 1))))
 
 
+def _exp2_tail(r: float) -> float:
+    return _LOG2 + _LOG2**2 * r * _exp_tail(_LOG2 * r)
+
+
+def _rough_power(x: Expr, y: Expr | float) -> tuple[Expr, Expr]:
+    """Two factors of 2 to the power `x * y`, which must lie within float32's exponents."""
+    shifted = fma(x, y, _ROUNDER + 127)
+    rest = fma(x, y, sub(_ROUNDER + 127, shifted))
+    fraction = _polynomial(rest, [*_fit(_exp2_tail, -0.54, 0.54, 2), 1])
+    return fraction, _power_of_two(reinterpret(shifted, "int32"))
+
+
+def _rough_logistic(x: Expr) -> Expr:
+    return div(1, fma(*_rough_power(_clamp(x, -87, 88.7), 1 / _LOG2), 1))
+
+
+def _log2_erfc_over_x(x: float) -> float:
+    return math.log2(math.erfc(x)) / x
+
+
+def _rough_erfc(x: Expr) -> Expr:
+    size = apply("min", 7, call("fabs", x))
+    tail = mul(*_rough_power(size, _polynomial(size, _fit(_log2_erfc_over_x, 0, 1.6, 3))))
+    return select(less(x, 0), sub(2, tail), tail)
+
+
+_LOGISTICS = {"exp": _logistic, "rough_exp": _rough_logistic}
 _FLOAT32 = {
+    "rough_exp": _exp,
+    "rough_erfc": _rough_erfc,
+    "rough_erf": lambda x: sub(1, _rough_erfc(x)),
+    "rough_tanh": lambda x: fma(_rough_logistic(add(x, x)), -2, 1),
     "exp": _exp,
     "expm1": _expm1,
     "tanh": _tanh,

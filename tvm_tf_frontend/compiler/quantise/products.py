@@ -19,6 +19,10 @@ from .weights import constant, is_narrowable
 
 # With fewer weights than this, quantising the operand costs more than it saves.
 _FEWEST = 128
+# With fewer terms or columns, a rotation would take a good part of the product's time.
+_FEWEST_ROTATED = 256
+# Orthogonal. Its rows all have the same sum, so a mean that all terms share does not become an outlier.
+_HADAMARD = np.kron(*[0.5 - np.eye(4, dtype="float32")] * 2)
 
 
 def is_quantisable(node: Node) -> bool:
@@ -70,7 +74,10 @@ def with_static_scales(product: Product, x: Dequantise, mean: np.ndarray | None)
 
 def with_dynamic_scales(product: Product) -> Node:
     """Each row of the operand gets a grid of its own at run time. For a convolution, each image does."""
-    x, rounded = product.inputs[0], _to_int8(product, _matrix(product))
+    x, matrix = product.inputs[0], _matrix(product)
+    if _is_worth_rotating(product, matrix):
+        x, matrix = _rotated(x), (_HADAMARD @ matrix.reshape(len(_HADAMARD), -1)).reshape(matrix.shape)
+    rounded = _to_int8(product, matrix)
     assert rounded.scale is not None
     axes = range(1, len(x.shape)) if isinstance(product, Conv) else [len(x.shape) - 1]
     low, high = (reduction(kind, x, axes) for kind in ("min", "max"))
@@ -88,6 +95,19 @@ def with_dynamic_scales(product: Product) -> Node:
         return apply("mul", apply("mul", centred, step), scale)
 
     return broadcast(value, product.shape, sums, zero, offsets, step, scale)
+
+
+def _is_worth_rotating(product: Product, matrix: np.ndarray) -> bool:
+    """Rotating both operands keeps their product, and turns an outlier into 16 of a quarter its size."""
+    is_large = min(matrix.shape) >= _FEWEST_ROTATED and len(matrix) % len(_HADAMARD) == 0
+    return isinstance(product, MatMul) and is_large and encoding.exact_int8(matrix) is None
+
+
+def _rotated(x: Node) -> Node:
+    """Terms that lie far apart are mixed, so that a vector's lanes never meet."""
+    shape = (ix.product(x.shape[:-1]), len(_HADAMARD), x.shape[-1] // len(_HADAMARD))
+    mixed = MatMul(shape, x.dtype, (constant(_HADAMARD[None]), graph.reshape(x, shape)))
+    return graph.reshape(mixed, x.shape)
 
 
 def _step(low: Expr, high: Expr) -> Expr:

@@ -11,7 +11,7 @@ from ..options import Options
 from ..passes.fuse import FusedKernel, fuse
 from ..passes.patterns import Readers
 from ..passes.rewrite import channel_step
-from . import grids, products, weights
+from . import grids, products, rough, weights
 from .grids import Dequantise
 from .ranges import Range
 
@@ -38,12 +38,15 @@ class Quantiser:
         known = self._known_ranges(layers, stored)
         operands = {layer: known.get(layer.inputs[0]) for layer in layers}
         image_grids = {x: known[x].grid for x in stored if x in known}
+        rounded = rough.only_rounded(nodes, image_grids, operands) if layers else ()
 
         def narrow(node: Node, readers: Readers) -> Node | None:
             better = self._layer(node, operands)
             if better:
                 self.narrowed.append(node.names)
                 hits["layer"] += 1
+            elif node in rounded and not self._is_kept(node):
+                better = rough.roughened(node)
             better = better or grids.sink(node, readers) or node
             return grids.round_trip(better, grid) if (grid := image_grids.get(node)) else better
 
