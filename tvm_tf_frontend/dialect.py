@@ -65,6 +65,11 @@ class Scatter(Composite):
 
 
 @dataclass(frozen=True)
+class Overwrite(Composite):
+    """One operand, but for a box that lies within it and holds the other."""
+
+
+@dataclass(frozen=True)
 class FakeQuantise(Composite):
     """Its one operand of the result's shape, as `step` times the nearest integer from `first` to `last`.
 
@@ -76,7 +81,9 @@ class FakeQuantise(Composite):
     last: int
 
 
-_KERNELS = {kind.__name__.lower(): kind for kind in (Composite, Reduce, Scan, Sort, Scatter, FakeQuantise)}
+_KERNELS = {
+    kind.__name__.lower(): kind for kind in (Composite, Reduce, Scan, Sort, Scatter, Overwrite, FakeQuantise)
+}
 
 
 def attributes(composite: Composite) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from .harness import assert_same, bools, case, fixed, floats, ints, raw, run_cases, seed, table
 
@@ -16,7 +17,35 @@ def spec(begin, end, strides):
     return {"begin": fixed(begin), "end": fixed(end), "strides": fixed(strides)}
 
 
+def dynamic_slice(x, starts, sizes, **options):
+    return case(
+        "XlaDynamicSlice", lambda x, at: xla.dynamic_slice(x, at, i32(sizes)), x, i32(starts), **options
+    )
+
+
+def dynamic_update(x, update, starts, **options):
+    return case("XlaDynamicUpdateSlice", xla.dynamic_update_slice, x, update, starts, **options)
+
+
 CASES = [
+    dynamic_slice(floats(5, 4), [1, 2], [3, 1]),
+    dynamic_slice(bools(5, 4), [-3, 9], [2, 2], label="clamped"),
+    dynamic_slice(ints(5), [2], [0], label="empty"),
+    dynamic_slice(floats(5), [0], [6], raises=True),
+    dynamic_update(floats(3, 40, 16), floats(3, 2, 16), i32([5, 7, -1])),
+    dynamic_update(ints(50, 30), ints(4, 3), np.int64([49, -2]), label="clamped"),
+    dynamic_update(floats(4, 3, dtype="complex64"), floats(1, 2, dtype="complex64"), i32([2, 1])),
+    dynamic_update(floats(40, 40), floats(0, 2), i32([2, 1]), label="empty"),
+    dynamic_update(floats(4), floats(5), i32([0]), raises=True),
+    raw(
+        "TensorStridedSliceUpdate",
+        input=floats(50, 40),
+        begin=i32([-9, 3]),
+        end=i32([70, 5]),
+        strides=fixed([1, 1]),
+        value=floats(9, 2),
+        label="large",
+    ),
     raw("Pack", values=[floats(2, 3), floats(2, 3)], axis=-1),
     raw("Pack", values=[ints(), 3, ints()]),
     raw("Pack", values=[floats(2), floats(3)], raises=True),

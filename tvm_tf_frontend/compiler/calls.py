@@ -23,6 +23,8 @@ class Launch:
     # The bindings that it computes, and about how many cycles that takes.
     nodes: Sequence[str] = ()
     work: Index = 0
+    # Whether there is nothing to do if the output takes over the memory of the input.
+    is_copy: bool = False
 
 
 Step = Launch | Effect

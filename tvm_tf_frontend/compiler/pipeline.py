@@ -20,6 +20,7 @@ from ..runtime.library import Library, Manifest
 from ..runtime.machine import Machine
 from ..runtime.vm import libraries
 from . import link
+from .cpu import attention_patterns
 from .cpu.backend import CpuBackend
 from .cuda.backend import CudaBackend
 from .host.program import compile_program
@@ -27,7 +28,7 @@ from .importer.legalize import legalize, mentioned
 from .importer.objects import NeedsTheVm
 from .importer.program import import_program
 from .options import Options
-from .passes import decompose, rewrite
+from .passes import caches, decompose, rewrite
 from .passes.patterns import Pass, Stage
 from .quantise import grids, integers, probing, products, weights
 from .quantise.probing import Samples
@@ -129,9 +130,10 @@ def _check_names(mod: tvm.IRModule, scopes: Sequence[str]) -> None:
 
 def _passes(quantiser: Quantiser, device: str) -> list[Stage]:
     """Those before a backend's own. Only a CPU has kernels for narrow operands."""
-    shared = [decompose.PASS, *rewrite.shared_passes()]
+    shared: list[Stage] = [decompose.PASS, *rewrite.shared_passes()]
     if device != "cpu":
-        return [*shared]
+        return shared
+    shared = [caches.InPlace(), attention_patterns.PASS, *shared]
     as_they_come = Pass("narrow", [integers.narrow_operands, weights.exact_tables])
     if quantiser.options.storage is None:
         return [*shared, as_they_come]

@@ -64,7 +64,8 @@ class Scheduler:
         # A core moves about one element a cycle.
         moved = ix.total([ix.product(kernel.domain), *(x.size for x in kernel.inputs)])
         work = kernel.anchor.work() if kernel.anchor else moved
-        launches = [replace(x, nodes=kernel.names, work=work) for x in self._backend.launches(kernel)]
+        facts: dict[str, Any] = {"nodes": kernel.names, "work": work, "is_copy": kernel.is_copy}
+        launches = [replace(x, **facts) for x in self._backend.launches(kernel)]
         for number, launch in enumerate(launches):
             self.record(
                 str(launch.name), kernel.names, flops if isinstance(flops, int) and not number else None

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
+from .. import dialect
 from ..emit import Builder, Dim, Tensor, dims, maths, operands
 from ..emit.dims import Sym
 from ..graph.ir import Shape
+from ..symbolic import dtypes
 from .registry import rule
 
 # A bound or stride this large is as good as infinite, and sums of such do not overflow.
@@ -166,7 +168,8 @@ def with_window(b: Builder, base: Tensor, window: Window, values: Tensor) -> Ten
         ]
         return values.get(at, base[i])
 
-    return b.compute(base.shape, base.dtype, element)
+    is_box = all(step == 1 for step in window.steps) and base.dtype not in dtypes.COMPLEX
+    return b.compute(base.shape, base.dtype, element, composite=dialect.Overwrite() if is_box else None)
 
 
 @rule("StridedSlice")
@@ -227,3 +230,26 @@ def strided_slice_grad(
         shape = b.with_shape(shape, [dy.rank + shrink_axis_mask.bit_count() - new_axis_mask.bit_count()])
     zeros = b.full(operands.shape(b, shape), 0, dy.dtype)
     return with_window(b, zeros, strided_window(b, zeros.shape, (begin, end, strides), masks), dy)
+
+
+def _clamped_window(b: Builder, x: Tensor, starts: Tensor, sizes: Sequence[Dim]) -> Window:
+    """XLA moves a window that would reach outside until it does not."""
+    window = Window()
+    for start, size, limit in zip(
+        operands.vector(b, starts, x.rank, "the indices"), sizes, x.shape, strict=True
+    ):
+        b.require((size >= 0) & (size <= limit), "the slice must fit in the operand")
+        window.add_axis(0 if size == limit else b.size(dims.clamp(start, 0, limit - size)), 1, size)
+    return window
+
+
+@rule("XlaDynamicSlice")
+def xla_dynamic_slice(b: Builder, x: Tensor, starts: Tensor, sizes: Tensor) -> Tensor:
+    window = _clamped_window(b, x, starts, operands.vector(b, sizes, x.rank, "the sizes"))
+    return b.slice(x, window.begin, window.sizes)
+
+
+@rule("XlaDynamicUpdateSlice")
+def xla_dynamic_update_slice(b: Builder, x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
+    b.require_rank(update, x.rank, what="the update")
+    return with_window(b, x, _clamped_window(b, x, starts, update.shape), update)

@@ -9,16 +9,19 @@ from ...symbolic.algebra import Expr, Index
 from .. import tracing
 from ..importer.ops import broadcast
 from ..ir import dims, graph, nests, scalar
-from ..ir.graph import Conv, MatMul, Node, Product, compute, read
+from ..ir.graph import Constant, Conv, MatMul, Node, Product, compute, read
 from ..options import Options
 from ..passes.patterns import Pass, Pattern, Readers
 from ..passes.rewrite import empty_product
 from ..quantise import integers, weights
-from . import depthwise, products, split_k, winograd
+from . import depthwise, products, split_k, tying, winograd
 from .dots import Dot
 from .machine import Cpu
 from .products import Contraction
 from .schedule import Halo
+
+# Fewer weights than this may as well be stored in several layouts.
+_FEWEST_SHARED = 1 << 17
 
 
 def passes(machine: Cpu, options: Options) -> list[Pass]:
@@ -34,11 +37,10 @@ def passes(machine: Cpu, options: Options) -> list[Pass]:
         partial(_matmul, machine=machine),
         *convolutions,
     ]
-    # A weight that is known only at run time may have been packed twice.
     return [
         Pass("operands", [partial(_dot_operand, machine=machine)]),
         Pass("lower", patterns),
-        Pass("merge"),
+        *tying.passes(),
     ]
 
 
@@ -86,7 +88,8 @@ def _matmul(node: Node, readers: Readers, machine: Cpu) -> Node | None:
     work = Contraction(
         node.shape, node.dtype, depth, a, left, matrices, nests.flatten(b_batch, b.shape[:-2]), dot
     )
-    return products.lower(work, node.storage, machine)
+    is_shared = isinstance(b, Constant) and ix.estimate(b.size) >= _FEWEST_SHARED
+    return products.lower(replace(work, is_shared=is_shared), node.storage, machine)
 
 
 def _winograd(conv: Node, readers: Readers, machine: Cpu) -> Node | None:

@@ -38,6 +38,8 @@ class Contraction:
     matrix: Index
     dot: Dot | None
     rows_read: Halo | None = None
+    # As in a `tiles.Product`.
+    is_shared: bool = False
 
     @property
     def run(self) -> Index:
@@ -52,9 +54,8 @@ class Contraction:
         line, row_stride = _line(self.shape, self.left, self.matrix)
         rows = ix.product(self.shape[-1 - line : -1])
         runs = ix.product(self.depth[:-1])
-        return tiles.Product(
-            self.a.dtype, rows, self.shape[-1], runs, self.depth[-1], row_stride, dot=self.dot, **settings
-        )
+        settings |= {"dot": self.dot, "is_shared": self.is_shared}
+        return tiles.Product(self.a.dtype, rows, self.shape[-1], runs, self.depth[-1], row_stride, **settings)
 
     def gemm(self, right: Index, tile: Microkernel, *others: Node, is_packed: bool = True) -> Gemm:
         line, inputs = _line(self.shape, self.left, self.matrix)[0], (self.a, *others)

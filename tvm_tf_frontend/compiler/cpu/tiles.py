@@ -21,6 +21,9 @@ Accumulators = list[list[Register]]
 # Up to this many multiply-adds need no loop.
 _STRAIGHT = 64
 _INT4_TERMS = 8  # in a word
+_USUAL_ROWS = 120
+# Two units, each with a latency of four cycles.
+_SUMS_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Microkernel:
     # For a product of integers.
     dot: Dot | None = None
     is_int4: bool = False
+    # The sets of sums that take the steps in turn, where one set is too few to hide the latency of adding.
+    ways: int = 1
 
     @property
     def terms(self) -> int:
@@ -91,6 +96,8 @@ class Product:
     is_int4: bool = False
     # The instructions that widen one vector of weights.
     widening: int = 0
+    # Whether other products, of other numbers of rows, may have the same weights.
+    is_shared: bool = False
 
 
 def choose(product: Product, machine: Cpu) -> Microkernel:
@@ -107,12 +114,19 @@ def choose(product: Product, machine: Cpu) -> Microkernel:
         for vectors in range(1, 9)
         if (rows := min(free // vectors - held, _most_rows(product))) > 0
     ]
-    return min(options, key=lambda tile: cycles(product, tile, machine))
+    if not product.is_shared:
+        return min(options, key=lambda tile: cycles(product, tile, machine))
+    # The weights' layout then does not depend on the rows, so that they are stored once.
+    usual = choose(replace(product, rows=_USUAL_ROWS, row_stride=product.run, is_shared=False), machine)
+    tile = next(tile for tile in options if (tile.vectors, tile.kr) == (usual.vectors, usual.kr))
+    return replace(
+        tile, ways=max(1, _SUMS_IN_FLIGHT // (ix.estimate(product.rows, _USUAL_ROWS) * tile.vectors))
+    )
 
 
 def cycles(product: Product, tile: Microkernel, machine: Cpu) -> float:
     """For a core that starts two multiply-adds and two loads a cycle, and gets half a vector from level 2."""
-    rows = ix.estimate(product.rows, 120)
+    rows = ix.estimate(product.rows, _USUAL_ROWS)
     count = math.ceil(rows / tile.rows)
     height = rows / count
     at_once = 1 if tile.is_int4 else tile.step
@@ -233,6 +247,10 @@ def accumulate(
     streams = [_settled(code, stream) for stream in (left, right, *ahead)]
     steps = terms // tile.step
     unroll = _unrolling(tile, left, steps) if isinstance(steps, int) else 1
+    ways = [sums]
+    if tile.ways > 1 and isinstance(steps, int) and steps >= tile.ways:
+        ways += [accumulators(code, tile, len(sums), sums[0][0].dtype) for _ in range(tile.ways - 1)]
+        unroll = tile.ways
     stride = unroll * tile.step
     if steps // unroll != 0:
         with code.strided(steps // unroll, [(x.first, x.step * stride) for x in streams]) as firsts:
@@ -244,7 +262,10 @@ def accumulate(
                 for stream in fetched:
                     for start in stream.starts:
                         code.prefetch(stream.memory, start)
-                _step(code, tile, sums, rows, columns, tile.step, scales)
+                _step(code, tile, ways[term // tile.step % len(ways)], rows, columns, tile.step, scales)
+    for other in ways[1:]:
+        for total, part in zip(itertools.chain(*sums), itertools.chain(*other), strict=True):
+            total.set(tir.arithmetic("add", total.get(), part.get(), total.dtype, total.count))
     left, right = streams[:2]
     if isinstance(terms, int):
         for term in range(terms // stride * stride, terms, tile.step):

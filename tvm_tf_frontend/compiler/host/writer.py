@@ -22,7 +22,7 @@ from ..ir import control, dims, graph
 from ..ir.control import Region
 from ..ir.graph import Constant, Effect, Input, Node
 from . import graphs, memory, packed
-from .frame import DATA, SLOT_WORDS, HostFunction, Words, offset, pointer
+from .frame import DATA, OWNER, SLOT_WORDS, HostFunction, Words, offset, pointer
 from .memory import memory_of, touched
 
 # For `ttf_step`: what is no kernel, and about what an iteration costs beside its kernels, in cycles.
@@ -82,13 +82,19 @@ class _Writer:
         for run, is_graph in self._runs(region, steps):
             with self._graph() if is_graph else nullcontext():
                 for step in run:
-                    self._step(step, own)
-                    self._release([value for value in touched(step) if last_use[value] is step], own)
+                    dying = [value for value in touched(step) if last_use[value] is step]
+                    self._step(step, own, dying)
+                    self._release(dying, own)
         self._yield(last, results, own)
 
-    def _step(self, step: Step, own: dict[Hashable, None]) -> None:
+    def _step(self, step: Step, own: dict[Hashable, None], dying: Sequence[Hashable]) -> None:
         new = [value for value in touched(step) if value not in self.places]
-        self._launch(step) if isinstance(step, Launch) else self._effect(step)
+        if not isinstance(step, Launch):
+            self._effect(step)
+        elif self._may_take_over(step, own, dying):
+            self._take_over(step)
+        else:
+            self._launch(step)
         self.code.forget_words()
         own.update((value, None) for value in new if value in self.places)
 
@@ -179,6 +185,22 @@ class _Writer:
         with code.when(tirx.NE(must_launch(), int64(0))):
             yield
             code.check("ttf_end_graph", code.call, number)
+
+    def _may_take_over(self, launch: Launch, own: dict[Hashable, None], dying: Sequence[Hashable]) -> bool:
+        """Whether it starts a new block as a copy of one that the region is about to release."""
+        if not launch.is_copy or memory_of(launch.output) in self.places or self._fits_arena(launch.output):
+            return False
+        source = memory_of(launch.inputs[0])
+        return source in own and source in dying and isinstance(self.places[source], Words)
+
+    def _take_over(self, launch: Launch) -> None:
+        """So a cache is updated in place, unless something else refers to it or it has outgrown its block."""
+        code, output = self.code, graph.storage(launch.output)
+        slot, size = self._new_slot(output), self._number(output.size * dtypes.item_size(output.dtype))
+        code.check("ttf_take_over", code.call, slot, self._slot(launch.inputs[0]), size)
+        with code.when(tirx.EQ(slot(OWNER), int64(0))):
+            code.new_block(slot, size, self.spares.get(memory_of(output)))
+            self._launch(launch)
 
     def _launch(self, launch: Launch) -> None:
         if memory_of(launch.output) not in self.places:

@@ -8,13 +8,16 @@ import tvm
 from tvm import relax, tirx
 
 from ... import dialect
+from ...symbolic import algebra as ix
 from ...symbolic.algebra import Expr, Index, Shape
 from .. import tracing
 from ..ir import dims, graph, nests, scalar
-from ..ir.graph import Constant, FakeQuantise, Input, Map, Node, UpdateSlice
+from ..ir.graph import Constant, FakeQuantise, Input, Map, Node, Overwrite, UpdateSlice
 from . import ops, parse
 
 _KERNEL, IN_PLACE = "relax.call_tir", "relax.call_tir_inplace"
+# A smaller tensor is better off as a map, which fuses.
+_SMALLEST_OVERWRITTEN = 1024
 _NEVER_FUSED = 8  # Relax's OpPatternKind::kOpaque
 
 
@@ -81,10 +84,11 @@ class Lifter:
         function, arguments = self._callee(call, _KERNEL), self._arguments(call)
         if function is None or arguments is None:
             return None
-        if isinstance(reduce := dialect.composite_of(function), dialect.Reduce) and isinstance(
-            arguments[0], Node
-        ):
-            return graph.reshape(ops.reduction(reduce.kind, arguments[0], reduce.axes), shape)
+        composite = dialect.composite_of(function)
+        if isinstance(composite, dialect.Reduce) and isinstance(arguments[0], Node):
+            return graph.reshape(ops.reduction(composite.kind, arguments[0], composite.axes), shape)
+        if isinstance(composite, dialect.Scan) and (counted := _as_count(composite, arguments)):
+            return counted
         key = (call.args[0], _signature(arguments), shape)
         if key not in self.shared.parsed:
             self.shared.parsed[key] = parse.parse_map(function, *key[1:])
@@ -94,11 +98,13 @@ class Lifter:
             )
             return None
         node = _map(shape, arguments, body)
-        if isinstance(grid := dialect.composite_of(function), dialect.FakeQuantise):
+        if isinstance(grid := composite, dialect.FakeQuantise):
             operand = next(x for x in arguments if isinstance(x, Node) and len(x.shape) == len(shape))
             return FakeQuantise(
                 shape, dtype, (graph.reshape(operand, shape), node), grid.step, grid.first, grid.last
             )
+        if isinstance(composite, dialect.Overwrite):
+            return _as_overwrite(node) or node
         return graph.copy(node) if _is_pinned(function) else node
 
     def _overwrite(self, call: Any, shape: Shape, dtype: str) -> Node | None:
@@ -136,6 +142,37 @@ class Lifter:
 
     def _shape(self, ty: relax.TensorType) -> Shape:
         return tuple(dims.size(dims.from_tir(dim)) for dim in ty.shape.values)
+
+
+def _as_count(scan: dialect.Scan, arguments: Sequence[Any]) -> Map | None:
+    """The running sum of one integer, as a map. It is how Keras makes a causal mask."""
+    fill = next(iter(arguments), None)
+    if not isinstance(fill, Map) or fill.body.op != "const" or "int" not in fill.dtype:
+        return None
+    if scan.kind != "sum" or scan.reverse:
+        return None
+
+    def total(*at: Index) -> Expr:
+        return scalar.apply(
+            "mul", scalar.cast(at[scan.axis] + (0 if scan.exclusive else 1), fill.dtype), fill.body
+        )
+
+    return graph.compute(fill.shape, total)
+
+
+def _as_overwrite(node: Map) -> Overwrite | None:
+    """None if it is small, or if an operand was known and is no longer read."""
+    body, here = node.body, nests.positions(node.shape)
+    if ix.estimate(node.size) < _SMALLEST_OVERWRITTEN or body.op != "guard":
+        return None
+    _, new, old = body.args
+    if (new.op, old.op) != ("load", "load") or old.args != here or len(new.args) != len(here):
+        return None
+    base, update = node.inputs[old.data], node.inputs[new.data]
+    offsets = tuple(i - index for i, index in zip(here, new.args, strict=True))
+    if base.shape != node.shape or any(ix.axes_in(x) or scalar.loads(x) for x in offsets):
+        return None
+    return Overwrite(node.shape, node.dtype, (base, update), ((0,) * len(here), offsets))
 
 
 def _is_pinned(function: tirx.PrimFunc | None) -> bool:

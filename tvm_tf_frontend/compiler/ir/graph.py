@@ -103,6 +103,13 @@ class Concat(Node):
 
 
 @dataclass(eq=False, repr=False)
+class Overwrite(Node):
+    """The first input, with each of the others put over it in turn. The first's offsets are 0."""
+
+    offsets: tuple[Shape, ...]
+
+
+@dataclass(eq=False, repr=False)
 class UpdateSlice(Node):
     """The first input's own memory, once the second has been written into it at `offsets`."""
 

@@ -102,6 +102,8 @@ class Printer:
             return (
                 f"{value.data[0]}{value.data[1]}" if isinstance(value.data, tuple) else self._name(value, "i")
             )
+        if value.op == "load":
+            return f"load[{value.data}]()"
         if value.op == "symbol":  # an expression of Relax that the algebra does not look into
             return str(tvm_ffi.structural_map(dims.to_tir(value), (tvm.ir.Var, self._renamed)))
         if value.op == "size":

@@ -11,7 +11,20 @@ from ...symbolic import dtypes
 from ...symbolic.algebra import Index
 from . import control, dims, nests
 from .control import Region
-from .graph import Binding, Concat, Conv, Effect, Input, Map, MatMul, Node, Reshape, Softmax, UpdateSlice
+from .graph import (
+    Binding,
+    Concat,
+    Conv,
+    Effect,
+    Input,
+    Map,
+    MatMul,
+    Node,
+    Overwrite,
+    Reshape,
+    Softmax,
+    UpdateSlice,
+)
 
 
 def faults(region: Region) -> Iterator[str]:
@@ -44,7 +57,7 @@ def _region(region: Region, outer_symbols: set[Any], is_closed: bool) -> Iterato
 
 
 def _node(node: Node) -> Iterator[str]:
-    if isinstance(node, Reshape | Concat | UpdateSlice | Softmax | MatMul | Conv):
+    if isinstance(node, Reshape | Concat | Overwrite | UpdateSlice | Softmax | MatMul | Conv):
         as_used = dtypes.working if isinstance(node, MatMul | Conv) else str
         is_integer = isinstance(node, MatMul | Conv) and (node.dtype, node.inputs[1].dtype) == (
             "int32",

@@ -6,7 +6,7 @@ from functools import partial
 from ...symbolic import dtypes
 from ..importer.ops import broadcast, reduction
 from ..ir import graph, scalar
-from ..ir.graph import Anchor, FakeQuantise, Node, Softmax
+from ..ir.graph import ConvTranspose, FakeQuantise, Node, Product, Softmax
 from .patterns import Pass, Readers
 
 
@@ -28,7 +28,7 @@ def _softmax(node: Node, readers: Readers) -> Node | None:
 
 def _widen_operands(node: Node, readers: Readers) -> Node | None:
     """The kernels take operands in the dtype that they sum in."""
-    if not isinstance(node, Anchor) or all(x.dtype == node.dtype for x in node.inputs):
+    if not isinstance(node, Product | ConvTranspose) or all(x.dtype == node.dtype for x in node.inputs):
         return None
     return replace(node, inputs=tuple(graph.cast(x, node.dtype) for x in node.inputs))
 

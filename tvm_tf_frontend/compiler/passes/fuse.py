@@ -13,7 +13,7 @@ from itertools import count
 from ...symbolic import algebra as ix
 from ...symbolic.algebra import Expr, Index, Shape
 from ..ir import graph, nests, scalar
-from ..ir.graph import Anchor, Concat, Effect, Graph, Map, Node, Reshape, UpdateSlice
+from ..ir.graph import Anchor, Concat, Effect, Graph, Map, Node, Overwrite, Reshape, UpdateSlice
 
 # LLVM takes more than linear time over one long kernel.
 _MOST_MAPS = 96
@@ -45,6 +45,11 @@ class FusedKernel:
     names: tuple[str, ...]
     # The body's loads before they were flattened: of nodes, with an index for each axis.
     reads: tuple[Expr, ...] = ()
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether each element has the same address in its output as in its one input."""
+        return not self.anchor and self.body.op == "load" and self.body.args == (self.address + self.offset,)
 
 
 @dataclass(eq=False)
@@ -81,7 +86,7 @@ def fuse(nodes: Graph) -> list[FusedKernel | Effect]:
         elif isinstance(node, Map) and node not in stored and _inlines(node, list(uses[node])):
             for use in uses.pop(node):
                 use.root.inlined[use.load] = _instantiate(node, use, uses)
-        elif isinstance(node, Map | Concat | UpdateSlice):
+        elif isinstance(node, Map | Concat | Overwrite | UpdateSlice):
             roots[node] = [_start(node, part, address, uses) for part, address in _parts(node)]
         else:
             stored.update(node.inputs)
@@ -104,14 +109,15 @@ def fuse(nodes: Graph) -> list[FusedKernel | Effect]:
     return [kernel for group in kernels.values() for kernel in group]
 
 
-def _parts(node: Map | Concat | UpdateSlice) -> Iterator[tuple[Map, Index]]:
+def _parts(node: Map | Concat | Overwrite | UpdateSlice) -> Iterator[tuple[Map, Index]]:
     if isinstance(node, Map):
         yield node, nests.flatten(nests.positions(node.shape), node.shape)
     elif isinstance(node, UpdateSlice):
         yield _placed(node, node.inputs[1], node.offsets, (1,) * len(node.shape))
     else:
+        steps = node.steps if isinstance(node, Concat) else (1,) * len(node.shape)
         for part, offsets in zip(node.inputs, node.offsets, strict=True):
-            yield _placed(node, part, offsets, node.steps)
+            yield _placed(node, part, offsets, steps)
 
 
 def _placed(whole: Node, part: Node, offsets: Shape, steps: Shape) -> tuple[Map, Index]:

@@ -144,6 +144,19 @@ Object* object_new(Call* call, Kind kind, int64_t bytes) {
   return object;
 }
 
+/* Move a block to a tensor of another size, if nothing else refers to it and it suits. Otherwise leave no result. */
+int ttf_take_over(Call* call, Value* result, Value* source, int64_t bytes) {
+  Object* block = source->owner;
+  result->owner = NULL;
+  if (!block || block->references != 1 || bytes <= 0 || class_of(bytes) != block->size_class) return 0;
+  if (bytes > block->bytes && may_hold(call, bytes - block->bytes)) return -1;
+  call->held += bytes - block->bytes;
+  block->bytes = bytes;
+  *result = *source;
+  source->owner = NULL;
+  return 0;
+}
+
 void object_recycle(Call* call, Object* object) {
   call->held -= object->bytes;
   if (!object->is_pooled) return push(&call->free[object->size_class], object);

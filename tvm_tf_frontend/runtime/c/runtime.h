@@ -50,6 +50,7 @@ void call_free_memory(Call* call);
 void call_reset_scratch(Call* call);
 
 int ttf_allocate(Call* call, Value* result, int64_t bytes);
+int ttf_take_over(Call* call, Value* result, Value* source, int64_t bytes);
 int ttf_box(Call* call, Value* result, int64_t number_count, int64_t value_count);
 int ttf_share(Value* result, const Value* value);
 int ttf_release(Call* call, Value* value);
