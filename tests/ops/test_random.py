@@ -3,7 +3,8 @@ import tensorflow as tf
 
 import tvm_tf_frontend as ttf
 
-from .harness import case, fixed, raw, seed, table
+from .harness import assert_same, case, fixed, floats, ints, raw, seed, table
+from .test_variables import on_resource
 
 seed(__name__)
 DRAWS = 20_000
@@ -29,6 +30,19 @@ def rows_are_shuffled(ours, theirs):
 
 def stateful(op, **arguments):
     return raw(op, check=same_distribution, **arguments)
+
+
+def multinomial(logits, count, **options):
+    return raw("StatelessMultinomial", logits=logits, num_samples=np.int32(count), seed=SEED, **options)
+
+
+def shuffle(value, alg=1, **options):
+    return raw("StatelessShuffle", value=value, key=KEY, counter=COUNTER, alg=alg, **options)
+
+
+def read_and_skip(state, delta, alg=1, **options):
+    build = on_resource(lambda handle, n: tf.raw_ops.RngReadAndSkip(resource=handle, alg=alg, delta=n))
+    return case("RngReadAndSkip", build, np.int64(state), np.uint64(delta), **options)
 
 
 CASES = [
@@ -65,6 +79,36 @@ CASES = [
         maxval=np.int64(2**50),
     ),
     *(
+        raw(op, shape=SHAPE, dtype=dtype, label=dtype, **source)
+        for op, source in {
+            "StatelessRandomUniformFullInt": {"seed": SEED},
+            "StatelessRandomUniformFullIntV2": {"key": KEY, "counter": COUNTER, "alg": 1},
+        }.items()
+        for dtype in ("int32", "int64", "uint32", "uint64")
+    ),
+    *(
+        multinomial(floats(3, 11, dtype=dtype), 7, label=dtype)
+        for dtype in ("float16", "bfloat16", "float32", "float64")
+    ),
+    multinomial(floats(2, 50_257, low=-9, high=9), 500, output_dtype=tf.int32, label="vocabulary"),
+    multinomial(np.float32([[np.nan, 1, np.inf, 0, -np.inf], [-np.inf] * 5]), 20, label="not-finite"),
+    multinomial(np.float32([[1e30, 1e30, -3e38], [-2000, -1000, -1001]]), 20, label="extreme"),
+    multinomial(floats(2, 3), 0, label="no-samples"),
+    multinomial(floats(0, 3), 2, label="no-rows"),
+    multinomial(floats(2, 0), 1, raises=True),
+    multinomial(floats(2, 3), -1, raises=True),
+    shuffle(floats(101)),
+    shuffle(ints(9, 2, 3), alg=3),
+    shuffle(floats(1, 3), label="one-row"),
+    shuffle(floats(0), label="empty"),
+    shuffle(floats(), label="scalar"),
+    shuffle(floats(4), alg=2, raises=True),
+    read_and_skip([1, 2, 3], 5),
+    read_and_skip([-5, 7, -9, 11], 2**56 + 3, alg=3, label="carries"),
+    read_and_skip([1000, 7, 9], 2**64 - 1, label="backwards"),
+    read_and_skip([1, 2], 5, raises=True),
+    read_and_skip([1, 2, 3], 5, alg=2, raises=True),
+    *(
         stateful(op, shape=fixed([DRAWS]), dtype=tf.float32)
         for op in ("RandomUniform", "RandomStandardNormal", "TruncatedNormal")
     ),
@@ -89,3 +133,16 @@ def test_values_are_fresh_for_each_call_node_and_trip():
 
     model = ttf.compile(draws)
     assert len({tuple(row) for _ in range(2) for row in model()}) == 10
+
+
+def test_a_generator_continues_from_call_to_call():
+    generator = tf.random.Generator.from_seed(5, alg="philox")
+
+    @tf.function(input_signature=[])
+    def draws():
+        in_loop = tf.map_fn(lambda _: generator.uniform([2]), tf.zeros([3]))
+        return generator.normal([5]), in_loop, generator.make_seeds(2), generator.uniform([3], 0, 9, tf.int32)
+
+    model = ttf.compile(draws)
+    for _ in range(3):
+        assert_same(list(model()), [x.numpy() for x in draws()])

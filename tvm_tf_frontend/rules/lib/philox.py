@@ -80,6 +80,13 @@ def from_seed(first: Scalar, second: Scalar) -> RandomStream:
     return RandomStream(_join(*words[:2]), scalar(0, "uint64"), _join(*words[2:]))
 
 
+def skip(low: Scalar, high: Scalar, outputs: Scalar) -> tuple[Scalar, Scalar]:
+    """A counter's halves, moved past what a generator sets aside for so many outputs."""
+    moved = low + outputs * _RESERVED_PER_OUTPUT
+    # TensorFlow adds word by word, and carries only if the second word has become smaller.
+    return moved, high + (_halves(moved)[1] < _halves(low)[1]).astype("uint64")
+
+
 def fresh_key(b: Emitter) -> Any:
     """A dim that is new on each execution, from the operating system, so that a model needs no state."""
     writer = Writer()
