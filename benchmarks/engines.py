@@ -14,8 +14,8 @@ import numpy as np
 import tvm_tf_frontend as ttf
 from tvm_tf_frontend.runtime.library import Library
 
-from . import trained, workloads
-from .measure import Settings
+from . import recipes, tasks, trained, workloads
+from .measure import Settings, in_new_process
 from .workloads import Workload
 
 Call = Callable[[], Any]
@@ -23,7 +23,7 @@ Call = Callable[[], Any]
 
 def cached_stem(name: str, settings: Settings) -> Path:
     """How the paths of a workload's conversions begin. Its weights are seeded, so its source names it."""
-    recipe = b"".join(Path(module.__file__).read_bytes() for module in (workloads, trained))
+    recipe = b"".join(Path(module.__file__).read_bytes() for module in (recipes, workloads, tasks, trained))
     versions = "".join(metadata.version(package) for package in ("tensorflow", "keras"))
     return settings.cache / f"{name}-{hashlib.sha256(recipe + versions.encode()).hexdigest()[:12]}"
 
@@ -32,7 +32,7 @@ class Files:
     """A workload in the forms that the engines read, each made when it is first asked for."""
 
     def __init__(self, name: str, workload: Workload, settings: Settings) -> None:
-        self.workload = workload
+        self.name, self.workload, self.settings = name, workload, settings
         self._cached = cached_stem(name, settings)
         self._library = settings.scratch / f"{name}.so"
 
@@ -47,15 +47,17 @@ class Files:
         return Library.read(self.library()).weights
 
     def tflite(self) -> Path:
-        return self._convert(".tflite", _to_tflite)
+        """Converted in another process, since the converter aborts on some graphs."""
+        path = self._cached.with_suffix(".tflite")
+        return path if path.exists() else in_new_process(_convert_to_tflite, self.name, self.settings)
 
     def onnx(self) -> Path:
-        return self._convert(".onnx", _to_onnx)
+        return self.convert(".onnx", _to_onnx)
 
     def frozen(self) -> Path:
-        return self._convert(".pb", _to_frozen)
+        return self.convert(".pb", _to_frozen)
 
-    def _convert(self, suffix: str, convert: Callable[[Workload], Any]) -> Path:
+    def convert(self, suffix: str, convert: Callable[[Workload], Any]) -> Path:
         path = self._cached.with_suffix(suffix)
         if not path.exists():
             partial = path.with_suffix(".partial")
@@ -98,12 +100,21 @@ def tflite_converter(workload: Workload) -> Any:
     import tensorflow as tf
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-    frozen = convert_variables_to_constants_v2(workload.model.get_concrete_function())
-    return tf.lite.TFLiteConverter.from_concrete_functions([frozen])
+    if workload.is_graph:
+        imported = tf.compat.v1.wrap_function(lambda: tf.import_graph_def(_cut_graph(workload), name=""), [])
+        concrete = imported.prune([f"{name}:0" for name in workload.feeds], workload.outputs)
+    else:
+        concrete = workload.model.get_concrete_function()
+    return tf.lite.TFLiteConverter.from_concrete_functions([convert_variables_to_constants_v2(concrete)])
 
 
-def _to_tflite(workload: Workload) -> bytes:
-    return tflite_converter(workload).convert()
+def _convert_to_tflite(name: str, settings: Settings) -> Path:
+    files = Files(name, workloads.make(name, settings.cases), settings)
+    try:
+        return files.convert(".tflite", lambda workload: tflite_converter(workload).convert())
+    except Exception as error:
+        # Not all of TensorFlow's exceptions can be pickled.
+        raise RuntimeError(str(error)) from None
 
 
 def _to_onnx(workload: Workload) -> Any:
@@ -162,7 +173,14 @@ def onnxruntime(files: Files, threads: int) -> Call:
 
 
 def litert(files: Files, threads: int) -> Call:
-    return run_litert(files.tflite(), [*files.workload.feeds.values()], threads)
+    """In float32, with XNNPACK, its default delegate. Another process tries it first, in case it crashes."""
+    arguments = (files.tflite(), [*files.workload.feeds.values()], threads)
+    in_new_process(_try_litert, *arguments)
+    return run_litert(*arguments)
+
+
+def _try_litert(path: Path, values: Sequence[np.ndarray], threads: int) -> None:
+    run_litert(path, values, threads)()
 
 
 def run_litert(path: Path, values: Sequence[np.ndarray], threads: int) -> Call:
@@ -283,4 +301,4 @@ ENGINES: dict[str, Callable[[Files, int], Call]] = {
     "litert": litert,
     "onnx-tvm": onnx_tvm,
 }
-DEFAULT_ENGINES = [name for name in ENGINES if name not in ("litert", "onnx-tvm")]
+DEFAULT_ENGINES = [name for name in ENGINES if name != "onnx-tvm"]

@@ -67,8 +67,8 @@ def retrained(workload: workloads.Workload) -> workloads.Workload:
     import tensorflow as tf
 
     if not workload.is_graph:
-        network = inspect.getclosurevars(workload.model.python_function).nonlocals["network"]
-        for weight in network.trainable_weights:
+        network = inspect.getclosurevars(workload.model.python_function).nonlocals.get("network")
+        for weight in network.trainable_weights if network else ():
             weight.assign(weight * 1.01)
         return workload
     for node in workload.model.node:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -10,21 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from . import tasks
+from .recipes import Workload, from_keras, normal
+
 Feeds = dict[str, np.ndarray]
-
-
-@dataclass(frozen=True)
-class Workload:
-    # A tf.function with an input signature that returns a list, or a frozen GraphDef.
-    model: Any
-    feeds: dict[str, np.ndarray]
-    # For a GraphDef: its output tensors, and the dims to compile its inputs for.
-    outputs: list[str] = field(default_factory=list)
-    shapes: dict[str, list[int | None]] = field(default_factory=dict)
-
-    @property
-    def is_graph(self) -> bool:
-        return bool(self.outputs)
 
 
 @dataclass(frozen=True)
@@ -34,43 +23,6 @@ class Calibrated:
     workload: Workload
     calibration: list[Feeds]
     evaluation: list[Feeds]
-
-
-def normal(*shape: int, seed: int = 0) -> np.ndarray:
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
-
-
-def from_keras(build: Callable[[Any], Any], feeds: dict[str, np.ndarray], unknown: int = 0) -> Workload:
-    """`build(keras)` makes the network. The first `unknown` dims of each input are left open."""
-    import keras
-    import tensorflow as tf
-
-    keras.backend.clear_session()
-    keras.utils.set_random_seed(0)
-    network = build(keras)
-    _make_informative(network, [*feeds.values()])
-    signature = [
-        tf.TensorSpec([None] * unknown + [*value.shape[unknown:]], value.dtype, name)
-        for name, value in feeds.items()
-    ]
-
-    def forward(*inputs: Any) -> list[Any]:
-        return [network(inputs[0] if len(inputs) == 1 else [*inputs], training=False)]
-
-    return Workload(tf.function(forward, input_signature=signature, autograph=False), feeds)
-
-
-def _make_informative(network: Any, inputs: list[np.ndarray]) -> None:
-    """Fresh weights have zero biases and untrained statistics, under which any answer would look right."""
-    rng = np.random.default_rng(0)
-    for weight in network.weights:
-        if weight.name in ("bias", "beta", "gamma"):
-            weight.assign(weight.numpy() + rng.uniform(-0.2, 0.2, weight.shape).astype(np.float32))
-    norms = [layer for layer in network.layers if hasattr(layer, "moving_mean")]
-    for layer in norms:
-        layer.momentum = 0.0
-    if norms:
-        network(inputs[0][:1], training=True)
 
 
 def application(name: str, batch: int = 1, unknown: int = 0, size: int = 224) -> Workload:
@@ -209,9 +161,15 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "inceptionv3": partial(application, "InceptionV3", size=299),
     "encoder": encoder,
     "encoder-masked": partial(encoder, masked=True, unknown=2),
+    "encoder-long": tasks.long_encoder,
     "lstm": lstm,
     "mlp": mlp,
     "mlp-large": large_mlp,
+    "unet": tasks.unet,
+    "recommender": tasks.recommender,
+    "audio": tasks.audio,
+    "detector": tasks.detector,
+    "training": tasks.training,
     "basic-pitch": basic_pitch,
     "fsrcnn": fsrcnn,
     "mtcnn": mtcnn,
