@@ -8,6 +8,7 @@ deploy     size, start, memory and latency on busy cores, beside ONNX Runtime an
 loops      the cost of an iteration beside XLA's, and the memory that loops hold
 scale      large graphs and many calls
 weights    a SavedModel with 2.5 GB of weights
+generation distilgpt2 beside TensorFlow and XLA, which it downloads
 int8       int8 beside our float32 and the peers' int8
 accuracy   int8's noise and top-1 agreement on trained classifiers, which it downloads
 narrow     file size and time with int8, int4 and float16 weights
@@ -22,7 +23,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from . import accuracy, baseline, deploy, footprint, forms, int8, loops, narrow, scale, speed
+from . import accuracy, baseline, deploy, footprint, forms, generation, int8, loops, narrow, scale, speed
 from .engines import DEFAULT_ENGINES, ENGINES
 from .measure import Settings
 from .trained import CLASSIFIERS
@@ -37,6 +38,7 @@ SECTIONS = {
     "loops": loops.report,
     "scale": scale.report,
     "weights": scale.large_weights,
+    "generation": generation.report,
     "int8": int8.report,
     "accuracy": accuracy.report,
     "narrow": narrow.report,

@@ -172,3 +172,40 @@ def training(batch: int = 32) -> Workload:
         feeds[f"kernel{layer}"] = normal(*shape) * np.float32(np.prod(shape[:-1]) ** -0.5)
         feeds[f"bias{layer}"] = 0.01 * normal(shape[-1])
     return from_function(step, feeds)
+
+
+def decoder(tokens: int = 64) -> Workload:
+    """Greedy generation by four transformer layers of width 384, whose caches grow by concatenation."""
+    import tensorflow as tf
+
+    width, heads, vocabulary = 384, 6, 8000
+    embedding = tf.constant(normal(vocabulary, width) / np.float32(width**0.5))
+    positions = tf.constant(normal(tokens, width))
+    shapes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
+    layers = [[tf.constant(normal(*x, seed=n) / np.float32(x[0] ** 0.5)) for x in shapes] for n in range(4)]
+
+    def normalised(x: Any) -> Any:
+        return x * tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, True) + 1e-6)
+
+    def layer(x: Any, weights: Any, keys: Any, values: Any) -> tuple[Any, Any]:
+        query, key, value = tf.unstack(tf.reshape(normalised(x) @ weights[0], [3, 1, heads, 1, -1]))
+        keys, values = tf.concat([keys, key], 2), tf.concat([values, value], 2)
+        attended = tf.nn.softmax(tf.matmul(query, keys, transpose_b=True) / 8) @ values
+        x += tf.reshape(attended, [1, width]) @ weights[1]
+        return x + tf.nn.gelu(normalised(x) @ weights[2], True) @ weights[3], [keys, values]
+
+    def step(text: Any, caches: Any) -> tuple[Any, Any]:
+        x, later = tf.gather(embedding, text[-1:]) + positions[tf.size(text) - 1], []
+        for weights, cache in zip(layers, caches, strict=True):
+            x, cache = layer(x, weights, *cache)
+            later.append(cache)
+        logits = tf.matmul(normalised(x), embedding, transpose_b=True)
+        return tf.concat([text, tf.argmax(logits, 1, tf.int32)], 0), later
+
+    def forward(first: Any) -> list[Any]:
+        empty = [[tf.zeros([1, heads, 0, width // heads])] * 2 for _ in layers]
+        growing = [[tf.TensorShape([1, heads, None, width // heads])] * 2 for _ in layers]
+        shapes = (tf.TensorShape([None]), growing)
+        return [tf.while_loop(lambda text, _: tf.size(text) <= tokens, step, (first, empty), shapes)[0]]
+
+    return from_function(forward, {"first": np.int32([17])})

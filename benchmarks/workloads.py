@@ -162,6 +162,7 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "encoder": encoder,
     "encoder-masked": partial(encoder, masked=True, unknown=2),
     "encoder-long": tasks.long_encoder,
+    "decoder": tasks.decoder,
     "lstm": lstm,
     "mlp": mlp,
     "mlp-large": large_mlp,

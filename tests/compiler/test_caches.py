@@ -137,3 +137,24 @@ def test_weights_for_a_prompt_and_for_each_token_are_stored_once(storage):
     model = ttf.compile(traced(function, ids), weights=storage)
     assert snr(model(ids), function(ids)) > {None: 115, "int8": 35, "float16": 65}[storage]
     assert weight_bytes(model) < 1.05 * (table.size + mix.size) * np.dtype(storage or "float32").itemsize
+
+
+@pytest.mark.parametrize("batch", [2, None])
+def test_a_cache_that_grows_is_copied_only_as_it_doubles(batch, tmp_path):
+    def function(x, keys, values):
+        def body(x, keys, values, previous):
+            longer = tf.concat([keys, x], 2), tf.concat([values, -x, x], 2)
+            return attend(x, longer[0], longer[1][:, :, : tf.shape(longer[0])[2]]), *longer, previous
+
+        shapes = tuple(tf.TensorShape([batch, HEADS, rows, DEPTH]) for rows in (1, None, None, None))
+        return tf.while_loop(
+            lambda _, keys, *__: tf.shape(keys)[2] < 70, body, (x, keys, values, keys), shapes
+        )
+
+    feeds = {name: normal(2, HEADS, rows, DEPTH) for name, rows in (("x", 1), ("keys", 3), ("values", 5))}
+    specs = [tf.TensorSpec([batch, *x.shape[1:]], name=name) for name, x in feeds.items()]
+    model = ttf.compile(tf.function(function, input_signature=specs, autograph=False))
+    check(model, function, *feeds.values())
+    calls = [kernel.calls for kernel in model.profile(feeds, 1) if "concat" in " ".join(kernel.nodes)]
+    # Of 67 iterations. Blocks are powers of two.
+    assert any(4 < count < 16 for count in calls)

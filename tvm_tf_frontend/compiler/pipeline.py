@@ -28,7 +28,7 @@ from .importer.legalize import legalize, mentioned
 from .importer.objects import NeedsTheVm
 from .importer.program import import_program
 from .options import Options
-from .passes import caches, decompose, rewrite
+from .passes import caches, decompose, growth, rewrite
 from .passes.patterns import Pass, Stage
 from .quantise import grids, integers, probing, products, weights
 from .quantise.probing import Samples
@@ -133,7 +133,7 @@ def _passes(quantiser: Quantiser, device: str) -> list[Stage]:
     shared: list[Stage] = [decompose.PASS, *rewrite.shared_passes()]
     if device != "cpu":
         return shared
-    shared = [caches.InPlace(), attention_patterns.PASS, *shared]
+    shared = [growth.GrowingAxisFirst(), caches.InPlace(), attention_patterns.PASS, *shared]
     as_they_come = Pass("narrow", [integers.narrow_operands, weights.exact_tables])
     if quantiser.options.storage is None:
         return [*shared, as_they_come]

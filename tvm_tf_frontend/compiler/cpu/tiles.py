@@ -41,8 +41,8 @@ class Microkernel:
     # For a product of integers.
     dot: Dot | None = None
     is_int4: bool = False
-    # The sets of sums that take the steps in turn, where one set is too few to hide the latency of adding.
-    ways: int = 1
+    # Whether several sets of sums take the steps in turn, where one is too few to hide an addition's latency.
+    takes_turns: bool = False
 
     @property
     def terms(self) -> int:
@@ -119,9 +119,7 @@ def choose(product: Product, machine: Cpu) -> Microkernel:
     # The weights' layout then does not depend on the rows, so that they are stored once.
     usual = choose(replace(product, rows=_USUAL_ROWS, row_stride=product.run, is_shared=False), machine)
     tile = next(tile for tile in options if (tile.vectors, tile.kr) == (usual.vectors, usual.kr))
-    return replace(
-        tile, ways=max(1, _SUMS_IN_FLIGHT // (ix.estimate(product.rows, _USUAL_ROWS) * tile.vectors))
-    )
+    return replace(tile, takes_turns=True)
 
 
 def cycles(product: Product, tile: Microkernel, machine: Cpu) -> float:
@@ -247,10 +245,10 @@ def accumulate(
     streams = [_settled(code, stream) for stream in (left, right, *ahead)]
     steps = terms // tile.step
     unroll = _unrolling(tile, left, steps) if isinstance(steps, int) else 1
-    ways = [sums]
-    if tile.ways > 1 and isinstance(steps, int) and steps >= tile.ways:
-        ways += [accumulators(code, tile, len(sums), sums[0][0].dtype) for _ in range(tile.ways - 1)]
-        unroll = tile.ways
+    ways, wanted = [sums], _SUMS_IN_FLIGHT // (len(sums) * tile.vectors)
+    if tile.takes_turns and isinstance(steps, int) and 1 < wanted <= steps:
+        ways += [accumulators(code, tile, len(sums), sums[0][0].dtype) for _ in range(wanted - 1)]
+        unroll = wanted
     stride = unroll * tile.step
     if steps // unroll != 0:
         with code.strided(steps // unroll, [(x.first, x.step * stride) for x in streams]) as firsts:
