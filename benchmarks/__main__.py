@@ -2,6 +2,7 @@
 
 speed      each workload beside the peers
 shapes     builds with unknown dims beside those with fixed ones
+ops        each family of ops beside TensorFlow's own kernels
 footprint  time and memory to compile, and memory to run beside ONNX Runtime's
 baseline   compile and run times beside those of the commit given as --against
 deploy     size, start, memory and latency on busy cores, beside ONNX Runtime and LiteRT
@@ -23,7 +24,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from . import accuracy, baseline, deploy, footprint, forms, generation, int8, loops, narrow, scale, speed
+from . import accuracy, baseline, deploy, footprint, forms, generation, int8, loops, narrow, ops, scale, speed
 from .engines import DEFAULT_ENGINES, ENGINES
 from .measure import Settings
 from .trained import CLASSIFIERS
@@ -32,6 +33,7 @@ from .workloads import FROM_CASES, ON_REQUEST, WORKLOADS
 SECTIONS = {
     "speed": speed.beside_peers,
     "shapes": speed.unknown_dims,
+    "ops": ops.report,
     "footprint": footprint.report,
     "baseline": baseline.report,
     "deploy": deploy.report,
