@@ -45,6 +45,14 @@ def looks_up(queries, default):
     ), static.size()
 
 
+def looks_up_among(keys):
+    def build(queries):
+        pairs = tf.lookup.KeyValueTensorInitializer(keys, np.arange(keys.size, dtype="int32"))
+        return tf.compat.v1.lookup.StaticHashTable(pairs, -1).lookup(queries)
+
+    return case("LookupTableFindV2", build, np.concatenate([keys, keys + 1, ~keys, keys[:1] * 0]))
+
+
 def looks_up_by_ref(queries):
     handle = ops.HashTable(key_dtype=tf.int32, value_dtype=tf.int32, shared_name=next(_names))
     filled = ops.InitializeTable(table_handle=handle, keys=[4, 2], values=[40, 20])
@@ -179,6 +187,9 @@ CASES = [
         case(op, looks_up, np.int64([[3, 4, 2**40], [-1, -2, 7]]), np.float32(-9))
         for op in ("HashTableV2", "LookupTableFindV2", "LookupTableSizeV2")
     ),
+    looks_up_among(np.int64([7])),
+    looks_up_among(np.arange(-2000, 2000, dtype="int64") << 52),
+    looks_up_among(np.int32([-(2**31), 2**31 - 1, *range(1, 9000, 3)])),
     *(
         case(op, looks_up_by_ref, np.int32([2, 3, 4]))
         for op in ("HashTable", "LookupTableFind", "LookupTableSize")

@@ -98,6 +98,9 @@ class Variable(Resource):
 
 @dataclass(eq=False)
 class Table(Resource):
+    """A cuckoo hash table of `size` entries, slot by slot."""
+
+    size: int
     keys: np.ndarray
     values: np.ndarray
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from ..emit import Builder, Tensor, maths, sorting
+from ..emit import Builder, Tensor, maths
 from ..emit.values import Table
 from ..errors import GraphError, UnsupportedError
 from ..symbolic import dtypes
+from .lib import hashing
 from .registry import rule
 
 _LIMITS = "numeric keys and values"
@@ -28,23 +29,25 @@ def hash_table(
     if _keys is None or _values is None:
         raise GraphError("the table has no initialiser")
     keys, first = np.unique(_keys, return_index=True)
-    return Table(b.node_name, keys, _values.ravel()[first])
+    entries = hashing.cuckoo_table(keys)
+    return Table(b.node_name, keys.size, keys[entries], _values.ravel()[first[entries]])
 
 
 @rule("LookupTableFind", "LookupTableFindV2", any_value=True, limits=_LIMITS)
 def find(b: Builder, table: Table, queries: Tensor, default: Tensor) -> Tensor:
     b.require_rank(default, 0, what="the default")
     keys, values = b.constant(table.keys), b.constant(table.values)
-    if not table.keys.size:
+    if not table.size:
         return b.broadcast_to(default, queries.shape)
 
     def look_up(query: Any, otherwise: Any) -> Any:
-        position = sorting.partition_point(keys.size - 1, lambda i: keys[i] < query)
-        return maths.where(keys[position] == query, values[position], otherwise)
+        first, second = hashing.cuckoo_slots(query, keys.size)
+        slot = maths.where(keys[first] == query, first, second)
+        return maths.where(keys[slot] == query, values[slot], otherwise)
 
     return b.map(look_up, queries, default, dtype=values.dtype)
 
 
 @rule("LookupTableSize", "LookupTableSizeV2", any_value=True, limits=_LIMITS)
 def size(b: Builder, table: Table) -> Tensor:
-    return b.constant(table.keys.size, "int64")
+    return b.constant(table.size, "int64")
