@@ -3,6 +3,8 @@ import pytest
 import tensorflow as tf
 from google.protobuf import text_format
 
+import tvm_tf_frontend as ttf
+
 from .harness import bools, case, floats, ints, raw, seed, table
 
 seed(__name__)
@@ -21,6 +23,26 @@ def old_top_k(x):
     return tf.import_graph_def(text_format.Parse(old, tf.compat.v1.GraphDef()), {"x": x}, ["top:0", "top:1"])
 
 
+def with_ties(dtype):
+    """Rows long enough for a radix sort, over the dtype's whole range."""
+    if dtype.startswith("float"):
+        values = [*floats(20), 0, -0.0, inf, -inf, np.finfo(dtype).max, np.finfo(dtype).tiny, 1, 1 + 1e-12]
+    else:
+        limits = np.iinfo(dtype)
+        values = [
+            *ints(20, low=limits.min, high=min(limits.max, 2**63), dtype=dtype),
+            limits.min,
+            limits.max,
+            0,
+            1,
+        ]
+    return np.array(values, dtype)[ints(2, 150, low=0, high=len(values))]
+
+
+def whole_top_k(x):
+    return tf.nn.top_k(x, tf.shape(x)[-1])
+
+
 CASES = [
     raw("Where", condition=bools(3, 4, 2)),
     case("Where", tf.boolean_mask, floats(3, 2), np.zeros(3, bool), label="none"),
@@ -33,6 +55,8 @@ CASES = [
     raw("TopKV2", input=ints(4, 30), k=i32(7), sorted=False, label="heap"),
     raw("TopKV2", input=floats(3), k=i32(4), raises=True),
     case("TopKV2", lambda x: tf.argsort(x, axis=0, stable=True), ints(37, 2)),
+    *(case("TopKV2", whole_top_k, with_ties(t), label=f"radix-{t}") for t in ("float32", "int64", "uint8")),
+    case("TopKV2", whole_top_k, ints(3, 40, low=0, high=3) << 16, label="radix-one-digit"),
     raw("NthElement", input=floats(3, 9), n=2, reverse=True),
     raw("InTopK", predictions=floats(6, 4), targets=ints(6, low=0, high=4), k=2),
     raw("InTopKV2", predictions=f32([[1, 1], [nan, 2], [1, 2], [0, 1]]), targets=i64([1, 1, 2, 0]), k=i64(1)),
@@ -48,6 +72,10 @@ MORE = [
     raw("TopKV2", input=floats(2, 2, 150, dtype="float16"), k=i32(100), index_type=tf.int64),
     raw("TopKV2", input=f32([-inf, -inf, inf]), k=3),
     raw("TopKV2", input=floats(2, 3), k=0),
+    *(
+        case("TopKV2", whole_top_k, with_ties(dtype), label=f"radix-{dtype}")
+        for dtype in ("float16", "float64", "int8", "int32", "uint32", "uint64")
+    ),
     raw("TopKV2", input=floats(5), k=i32(5), sorted=False, label="whole-heap"),
     raw("NthElement", input=ints(9), n=i32(8)),
     raw("NthElement", input=ints(9), n=i32(9), raises=True),
@@ -58,3 +86,11 @@ test_op = table(CASES)
 test_more = pytest.mark.slow(table(MORE))
 # In a table of its own, as it lowers the version of the whole graph.
 test_old_op = table([case("TopK", old_top_k, floats(2, 5), reference=lambda x: tf.nn.top_k(x, 2))])
+
+
+@pytest.mark.parametrize("length", [9, 90])
+def test_nan_of_either_sign_sorts_as_the_greatest(length):
+    x = f32([nan, inf, -nan, -1, 2, -inf])[ints(length, low=0, high=6)]
+    model = ttf.compile(tf.function(whole_top_k, [tf.TensorSpec([None])]))
+    _, order = model(x)
+    np.testing.assert_array_equal(order, np.lexsort([-np.nan_to_num(x), ~np.isnan(x)]))

@@ -204,6 +204,20 @@ class Local:
             active_kernel.get().writer.store(self._storage, [position], part.expr)
 
 
+class LocalArray:
+    """A few mutable integers or floats. They start uninitialised."""
+
+    def __init__(self, size: int, dtype: str) -> None:
+        self._storage, self.dtype = active_kernel.get().writer.allocate(size, dtype), dtype
+
+    def __getitem__(self, index: Any) -> Any:
+        return _snapshot(Scalar(tirx.BufferLoad(self._storage, [scalar(index, "int64").expr])))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        at, value = scalar(index, "int64"), scalar(value, self.dtype)
+        active_kernel.get().writer.store(self._storage, [at.expr], value.expr)
+
+
 @contextmanager
 def loop(extent: Any) -> Iterator[Any]:
     """Count from 0 up to `extent`, in order. A negative extent runs no iteration."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import dialect
 from ..symbolic import dtypes
-from . import dims, indexing, kernel, maths
+from . import dims, indexing, kernel, maths, radix
 from .builder import Builder
 from .dims import Dim
 from .kernel import Local, Output
@@ -37,7 +37,7 @@ def argsort(
     if count != length:
         order = _select(b, keys, count, precedes, ordered=ordered)
     else:
-        order = _merge_sort(b, keys, keys.shape, precedes, dialect.Sort(descending))
+        order = _sort(b, keys, keys.shape, precedes, dialect.Sort(descending))
     return b.reshape(order, [*batch, count])
 
 
@@ -55,7 +55,7 @@ def argsort_rows(b: Builder, x: Tensor) -> Tensor:
             column.value += 1
         return verdict.value > 0
 
-    return b.reshape(_merge_sort(b, x, [1, height], precedes), [height])
+    return b.reshape(_sort(b, x, [1, height], precedes), [height])
 
 
 def first_occurrences(b: Builder, x: Tensor) -> Tensor:
@@ -91,14 +91,10 @@ def partition_point(length: Any, is_before: Callable[[Any], Any]) -> Any:
     return low.value
 
 
-def _merge_sort(
-    b: Builder,
-    keys: Tensor,
-    shape: Sequence[Dim],
-    precedes: Precedes,
-    composite: dialect.Composite | None = None,
+def _sort(
+    b: Builder, keys: Tensor, shape: Sequence[Dim], precedes: Precedes, composite: dialect.Sort | None = None
 ) -> Tensor:
-    """Bottom-up: each pass merges runs from one side of the scratch space into the other."""
+    """With a composite the keys are one number each, so that they may be sorted by their digits."""
     rows, length = shape
     if 0 in shape:
         return b.full(shape, 0, "int64")
@@ -106,34 +102,41 @@ def _merge_sort(
         if 0 not in keys.shape:
             k.take(keys)
         (row,) = k.index
-        order, runs = k.output(shape, "int64"), k.output([rows, 2, length], "int64")
-        with kernel.loop(length) as i:
-            runs[row, 0, i] = i
-
-        def merge(source: Any, start: Any, middle: Any, end: Any) -> None:
-            left, right = Local(start), Local(middle)
-            with kernel.loop(end - start) as i:
-                p, q = left.value, right.value
-                first, second = runs[row, source, p], runs[row, source, maths.minimum(q, end - 1)]
-                overtakes = Local((p >= middle) | ((q < end) & precedes(row, second, first)), "int64").value
-                runs[row, 1 - source, start + i] = maths.where(overtakes > 0, second, first)
-                left.value, right.value = p + 1 - overtakes, q + overtakes
-
-        side, run = Local(0), Local(1)
-        with kernel.repeat_while(lambda: run.value < length):
-            source, size = side.value, run.value
-            with kernel.loop((length + 2 * size - 1) // (2 * size)) as pair:
-                start = pair * 2 * size
-                merge(
-                    source,
-                    start,
-                    maths.minimum(start + size, length),
-                    maths.minimum(start + 2 * size, length),
-                )
-            side.value, run.value = 1 - source, 2 * size
-        with kernel.loop(length) as i:
-            order[row, i] = runs[row, side.value, i]
+        order, scratch = k.output(shape, "int64"), k.output([rows, 2, length], "int64")
+        by_digits = radix.suits(keys.dtype, length) if composite else False
+        if composite and not dims.proves(dims.negate(by_digits)):
+            with kernel.when(by_digits):
+                radix.sort(keys, row, order, scratch, descending=composite.descending)
+        if not dims.proves(by_digits):
+            with kernel.when(dims.negate(by_digits)):
+                _merge_sort(row, order, scratch, precedes)
     return order.tensor
+
+
+def _merge_sort(row: Any, order: Output, runs: Output, precedes: Precedes) -> None:
+    """Bottom-up: each pass merges runs from one side of the scratch space into the other."""
+    length = order.shape[1]
+    with kernel.loop(length) as i:
+        runs[row, 0, i] = i
+
+    def merge(source: Any, start: Any, middle: Any, end: Any) -> None:
+        left, right = Local(start), Local(middle)
+        with kernel.loop(end - start) as i:
+            p, q = left.value, right.value
+            first, second = runs[row, source, p], runs[row, source, maths.minimum(q, end - 1)]
+            overtakes = Local((p >= middle) | ((q < end) & precedes(row, second, first)), "int64").value
+            runs[row, 1 - source, start + i] = maths.where(overtakes > 0, second, first)
+            left.value, right.value = p + 1 - overtakes, q + overtakes
+
+    side, run = Local(0), Local(1)
+    with kernel.repeat_while(lambda: run.value < length):
+        source, size = side.value, run.value
+        with kernel.loop((length + 2 * size - 1) // (2 * size)) as pair:
+            start = pair * 2 * size
+            merge(source, start, maths.minimum(start + size, length), maths.minimum(start + 2 * size, length))
+        side.value, run.value = 1 - source, 2 * size
+    with kernel.loop(length) as i:
+        order[row, i] = runs[row, side.value, i]
 
 
 def _select(b: Builder, keys: Tensor, count: Dim, precedes: Precedes, *, ordered: bool) -> Tensor:
