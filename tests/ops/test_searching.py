@@ -48,6 +48,8 @@ CASES = [
     case("Where", tf.boolean_mask, floats(3, 2), np.zeros(3, bool), label="none"),
     raw("Unique", x=ints(70), out_idx=tf.int64),
     raw("UniqueWithCounts", x=f32([2, nan, 0, -0.0, nan, 2, inf])),
+    raw("Unique", x=ints(3000, low=-999, high=999, dtype="int64") << 40, label="collisions"),
+    raw("Unique", x=np.float64([nan, -0.0, 1, 0] * 50), label="nans"),
     raw("UniqueV2", x=ints(2, 9, low=0, high=2), axis=[-1]),
     raw("UniqueWithCountsV2", x=bools(5), axis=ints(0)),
     raw("ListDiff", x=f32([3, nan, 1, 3, 7, 9]), y=f32([7, nan, 1])),
@@ -76,6 +78,8 @@ MORE = [
         case("TopKV2", whole_top_k, with_ties(dtype), label=f"radix-{dtype}")
         for dtype in ("float16", "float64", "int8", "int32", "uint32", "uint64")
     ),
+    # Adding 0 leaves no -0.0, which TensorFlow hashes apart from 0.0 in float16 alone.
+    *(raw("Unique", x=with_ties(dtype)[0] + 0, label=dtype) for dtype in ("float16", "int8", "uint64")),
     raw("TopKV2", input=floats(5), k=i32(5), sorted=False, label="whole-heap"),
     raw("NthElement", input=ints(9), n=i32(8)),
     raw("NthElement", input=ints(9), n=i32(9), raises=True),

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..emit import Builder, Dim, Tensor, dims, indexing, kernel, maths, operands, sorting
+from ..symbolic import dtypes
+from .lib import hashing
 from .registry import rule
 
 _NAN = "NaN counts as the greatest value; TensorFlow gives it no consistent place"
@@ -21,6 +23,9 @@ def where(b: Builder, x: Tensor) -> Tensor:
 @rule("Unique", "UniqueV2")
 def unique(b: Builder, x: Tensor, axis: Tensor | None = None, *, out_idx: str) -> list[Tensor]:
     along = _unique_axis(b, x, axis)
+    if x.rank == 1 and x.dtype not in dtypes.COMPLEX and x.size != 0:
+        kept, numbers = hashing.number_distinct(b, b.widen(x), out_idx)
+        return [indexing.take(b, x, kept), numbers]
     length, others = x.shape[along], [*x.shape[:along], *x.shape[along + 1 :]]
     first = sorting.first_occurrences(b, b.reshape(b.move_axis(x, along, 0), [length, dims.product(others)]))
     kept = indexing.positions_of(b, b.compute([length], "bool", lambda i: first[i] == i))
