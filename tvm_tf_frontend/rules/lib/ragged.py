@@ -4,7 +4,6 @@ from ...emit import indexing
 from ...emit.builder import Builder
 from ...emit.dims import Dim
 from ...emit.scan import scan
-from ...emit.sorting import partition_point
 from ...emit.values import Tensor
 
 
@@ -40,13 +39,9 @@ def row_lengths(b: Builder, splits: Tensor) -> Tensor:
 
 
 def row_ids(b: Builder, splits: Tensor, count: Dim) -> Tensor:
-    """The row of each of the `count` values that the splits cover."""
-    return b.compute(
-        [count],
-        "int64",
-        lambda i: partition_point(splits.size, lambda r: splits[r] <= i) - 1,
-        name="row_ids",
-    )
+    """The row of each of the `count` values that the splits cover: how many rows end before it."""
+    ends = b.slice(splits, [1], [splits.size - 1])
+    return scan(b, "sum", indexing.count_rows(b, ends, count), 0)
 
 
 def select_rows(b: Builder, splits: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
