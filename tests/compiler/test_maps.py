@@ -117,6 +117,8 @@ FUNCTIONS = {
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf),
     "erfc": np.vectorize(math.erfc),
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan")},
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }
 
@@ -126,7 +128,9 @@ FUNCTIONS = {
 def test_polynomials_are_accurate_everywhere(name, target):
     every = np.arange(0, 1 << 32, 40961).astype("uint32").view("float32")
     special = np.array([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 88.72, 88.73, -87.3, -103], "float32")
-    x = np.concatenate([every, np.linspace(-11, 11, 50001, dtype="float32"), special])
+    # The last is the float32 that comes closest to a multiple of pi / 2.
+    near_turns = np.float32([*np.arange(0, 700_000, 7) * (np.pi / 2), 16367173 * 2.0**73, 16367173 * 2.0**72])
+    x = np.concatenate([every, np.linspace(-11, 11, 50001, dtype="float32"), special, near_turns])
 
     def element(value):
         return (
@@ -144,6 +148,20 @@ def test_polynomials_are_accurate_everywhere(name, target):
     np.testing.assert_allclose(actual, expected, rtol=6e-7, atol=np.finfo("float32").smallest_normal)
     zeros = expected == 0
     np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
+
+
+def test_atan2_is_accurate_in_every_quadrant_and_on_the_axes():
+    sizes = np.float32([0, 1e-40, 1, 3e38, np.inf, np.nan, *np.geomspace(1e-3, 1e3, 300)])
+    y, x = (grid.ravel() for grid in np.meshgrid(*[np.concatenate([sizes, -sizes])] * 2))
+
+    def angles(p, q):
+        return te.compute(p.shape, lambda i: tirx.call_pure_extern("float32", "atan2f", p[i], q[i]))
+
+    actual = run(lambda _, *xs: relax.BlockBuilder.current().call_te(angles, *xs), [y, x])
+    expected = np.arctan2(y.astype("float64"), x)
+    np.testing.assert_allclose(actual, expected, rtol=6e-7, atol=np.finfo("float32").smallest_normal)
+    numbers = ~np.isnan(expected)
+    np.testing.assert_array_equal(np.signbit(actual[numbers]), np.signbit(expected[numbers]))
 
 
 def test_one_build_serves_every_length_and_none():

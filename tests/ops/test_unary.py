@@ -55,6 +55,10 @@ CASES = [
         raw(op, x=np.int32([-(2**31), -3, 0, 7]), label="int32")
         for op in ("Abs", "Neg", "Sign", "Square", "Round")
     ),
+    *(
+        raw(op, x=floats(100) * np.float32(10) ** ints(100, low=0, high=38).astype("float32"), label="vast")
+        for op in ("Sin", "Cos")
+    ),
     raw("Exp", x=floats(2, 3, dtype="float16"), label="float16"),
     raw("Log", x=floats(0, 3), label="empty"),
     raw("Tanh", x=floats(dtype="float64"), label="scalar"),

@@ -22,6 +22,8 @@ from .tir import Value
 _RUN = 512
 # Independent vectors that hide the latency of one chain of additions.
 CHAINS = 4
+# One side of a guard is skipped where no lane takes it, if it has more operations than this.
+_WORTH_A_BRANCH = 48
 
 
 class Code(Statements):
@@ -247,7 +249,8 @@ class Code(Statements):
             return self.vector(x, lanes)
         mask = self.hold(mask if lanes.mask is None else tirx.And(mask, lanes.mask), "bool", lanes.count)
         some = scalar.TRUE
-        if lanes.count == 1 or any(_needs_a_lane(inner, lanes.axis) for inner in ix.walk(x)):
+        is_long = sum(1 for _ in ix.walk(x, into=self._eager_operands)) > _WORTH_A_BRANCH
+        if lanes.count == 1 or is_long or any(_needs_a_lane(inner, lanes.axis) for inner in ix.walk(x)):
             some = self.variable(
                 tir.intrinsic("llvm.vector.reduce.or", "bool", mask) if lanes.count > 1 else mask, "bool"
             )

@@ -28,6 +28,8 @@ _LOG2 = math.log(2)
 _LOG2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 _LEAST_EXPONENT = -87.33654
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_WIDE_ROUNDER = 1.5 * 2**52
+_INVERSE_PI = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820FF28  # times 2**208
 
 
 def expand(root: Expr) -> Expr:
@@ -60,7 +62,9 @@ def _expand_one(value: Expr) -> Expr:
         return apply("not", apply("eq", x, x))
     if value.data == "pow" and value.args[1].op == "const" and value.args[1].data in (1, 2, 3):
         return {1: x, 2: mul(x, x), 3: mul(mul(x, x), x)}[value.args[1].data]
-    return _FLOAT32[value.data](x) if value.dtype == "float32" and value.data in _FLOAT32 else value
+    if value.dtype == "float32" and value.data in _FLOAT32:
+        return _FLOAT32[value.data](*value.args)
+    return value
 
 
 def _cast(x: Expr, dtype: str) -> Expr:
@@ -227,6 +231,80 @@ def _log1p(x: Expr) -> Expr:
     return select(exact, x, mul(_log(rounded), div(x, sub(rounded, 1))))
 
 
+def _digits_of_inverse_pi() -> list[float]:
+    """Its binary digits, in parts so short that each one's product with a float32 is exact in a float64."""
+    return [((_INVERSE_PI >> (208 - end)) % 2**26) / 2**end for end in range(26, 209, 26)]
+
+
+def _reduce_small(x: Expr, phase: float) -> tuple[Expr, Expr]:
+    """x / pi + phase, as its distance from the nearest integer, and that integer. All are float64."""
+    high, *low = _digits_of_inverse_pi()
+    turns = mul(x, high)
+    whole = sub(add(add(turns, phase) if phase else turns, _WIDE_ROUNDER), _WIDE_ROUNDER)
+    return fma(x, sum(low), sub(turns, sub(whole, phase) if phase else whole)), whole
+
+
+def _reduce_large(x: Expr, phase: float) -> tuple[Expr, Expr]:
+    """The same but for an even integer, at any size: Payne and Hanek's reduction."""
+    rest, whole = const(phase, "float64"), const(0, "float64")
+    for digits in _digits_of_inverse_pi():
+        pairs = mul(x, digits / 2)
+        rest = fma(sub(pairs, call("nearbyint", pairs)), 2, rest)
+        nearest = call("nearbyint", rest)
+        rest, whole = sub(rest, nearest), add(whole, nearest)
+    return rest, whole
+
+
+def _angle(rest: Expr, whole: Expr) -> Expr:
+    """The float32 between -pi / 2 and pi / 2 that has the sine of pi * (whole + rest)."""
+    sign = apply("shl", reinterpret(add(whole, _WIDE_ROUNDER), "int64"), 63)
+    signed = apply("xor", reinterpret(mul(rest, math.pi), "int64"), sign)
+    return scalar.cast(reinterpret(signed, "float64"), "float32")
+
+
+def _sin_over_x(square: float) -> float:
+    return (math.sin(square**0.5) / square**0.5 - 1) / square
+
+
+def _sin(x: Expr, phase: float = 0) -> Expr:
+    """Of x + pi * phase."""
+    wide = scalar.cast(x, "float64")
+    small, large = (_angle(*reduce(wide, phase)) for reduce in (_reduce_small, _reduce_large))
+    angle = scalar.guard(less(2**20, call("fabs", x)), large, small)
+    return mul(angle, _polynomial(mul(angle, angle), [*_fit(_sin_over_x, 0, 2.7, 4), 1]))
+
+
+def _cos(x: Expr) -> Expr:
+    return _sin(x, 0.5)
+
+
+def _atan_over_x(square: float) -> float:
+    return (math.atan(square**0.5) / square**0.5 - 1) / square
+
+
+def _first_quadrant(y: Expr, x: Expr) -> Expr:
+    """The angle of a point, for x and y that are not negative, and not both zero or both infinite."""
+    is_steep = less(x, y)
+    slope = div(select(is_steep, x, y), select(is_steep, y, x))
+    angle = mul(slope, _polynomial(mul(slope, slope), [*_fit(_atan_over_x, 0, 1, 7), 1]))
+    return select(is_steep, sub(math.pi / 2, angle), angle)
+
+
+def _atan(x: Expr) -> Expr:
+    return call("copysign", _first_quadrant(call("fabs", x), const(1, "float32")), x)
+
+
+def _atan2(y: Expr, x: Expr) -> Expr:
+    height, width = call("fabs", y), call("fabs", x)
+    diagonal = select(apply("eq", y, 0), height, const(math.pi / 4, "float32"))
+    angle = select(apply("eq", height, width), diagonal, _first_quadrant(height, width))
+    return call("copysign", select(less(reinterpret(x, "int32"), 0), sub(math.pi, angle), angle), y)
+
+
+def _other_leg(x: Expr) -> Expr:
+    return call("sqrt", mul(sub(1, x), add(1, x)))
+
+
 def _exp2_tail(r: float) -> float:
     return _LOG2 + _LOG2**2 * r * _exp_tail(_LOG2 * r)
 
@@ -254,7 +332,7 @@ def _rough_erfc(x: Expr) -> Expr:
 
 
 _LOGISTICS = {"exp": _logistic, "rough_exp": _rough_logistic}
-_FLOAT32 = {
+_FLOAT32: dict[str, Callable[..., Expr]] = {
     "rough_exp": _exp,
     "rough_erfc": _rough_erfc,
     "rough_erf": lambda x: sub(1, _rough_erfc(x)),
@@ -266,4 +344,11 @@ _FLOAT32 = {
     "erfc": _erfc,
     "log": _log,
     "log1p": _log1p,
+    "sin": _sin,
+    "cos": _cos,
+    "tan": lambda x: div(_sin(x), _cos(x)),
+    "atan": _atan,
+    "atan2": _atan2,
+    "asin": lambda x: _atan2(x, _other_leg(x)),
+    "acos": lambda x: _atan2(_other_leg(x), x),
 }
