@@ -159,14 +159,12 @@ def _expm1(x: Expr) -> Expr:
     return select(less(call("fabs", x), 0.5), near_zero, sub(_exp(x), 1))
 
 
-def _tanh_over_x(square: float) -> float:
-    return (math.tanh(square**0.5) / square**0.5 - 1) / square
-
-
 def _tanh(x: Expr) -> Expr:
-    size = call("fabs", x)
-    near_zero = mul(x, _polynomial(mul(x, x), [*_fit(_tanh_over_x, 0, 0.49, 4), 1]))
-    return select(less(size, 0.7), near_zero, call("copysign", fma(_logistic(add(size, size)), -2, 1), x))
+    """A minimax ratio of polynomials up to 9.1. By 12 it has passed 1, so that the limits are exact."""
+    x = _clamp(x, -12, 12)
+    above = _polynomial(mul(x, x), [1.3242897e-08, 2.05341151e-05, 0.00349129163, 0.133775007, 1])
+    below = _polynomial(mul(x, x), [7.73247801e-07, 0.000327842308, 0.0258609187, 0.46710821, 1])
+    return _clamp(div(mul(x, above), below), -1, 1)
 
 
 def _erf_over_x(square: float) -> float:
