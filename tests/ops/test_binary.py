@@ -43,6 +43,18 @@ CASES = [
     case("FloorDiv", lambda x: x // 0, ints(2), raises=True),
     case("FloorDiv", of_sizes, floats(7, 3), label="sizes"),
     raw("AddV2", x=floats(2, 1, 3), y=floats(4, 1), label="broadcast"),
+    # With unknown dims: operands that turn out to have the result's shape or one element, and others.
+    *(
+        raw("Sub", x=floats(*x), y=floats(*y), label=f"{x}-{y}")
+        for x, y in [
+            ((37, 11, 3), (37, 11, 3)),
+            ((1, 1, 1), (37, 11, 3)),
+            ((37, 1, 3), (37, 1, 3)),
+            ((1, 11, 3), (11, 3)),
+            ((3, 3, 3), (3, 1, 3)),
+            ((3, 1), (1, 3)),
+        ]
+    ),
     raw("AddV2", x=floats(0, 1), y=floats(3), label="empty"),
     raw("AddV2", x=floats(2), y=floats(3), raises=True),
     raw("Mul", x=ints(4, high=128, dtype="int8"), y=ints(high=128, dtype="int8"), label="wraps"),

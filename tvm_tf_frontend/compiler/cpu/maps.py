@@ -1,6 +1,7 @@
 """Kernels without an anchor: elementwise work, data movement, pooling and reductions."""
 
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from ...symbolic import algebra as ix
 from ...symbolic.algebra import Expr, Index
@@ -15,6 +16,16 @@ from .schedule import Operands, Schedule
 _CHUNK = 1024
 # Rows that a transpose takes together, so as to use all of each cache line that it reads.
 _BLOCK = 16
+# Rows of this length are no slower than one long row.
+_LONG_ROW = 64
+
+
+class Flat(NamedTuple):
+    """A map along one axis, on the condition that each operand has the result's shape or one element."""
+
+    condition: Expr
+    axis: Expr
+    body: Expr
 
 
 class MapSchedule(Schedule):
@@ -40,6 +51,24 @@ class MapSchedule(Schedule):
         self.cycles = ix.product(kernel.domain) * (moved + _reduced(body) + _plain_cost(body) // 2) // lanes
 
     def write(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
+        flat = self._flattened()
+        for is_flat in code.cases(scalar.FALSE if flat is None else flat.condition):
+            if flat and is_flat:
+                self._write_flat(code, operands, flat, first, last)
+            else:
+                self._write_nest(code, operands, first, last)
+
+    def _write_flat(self, code: Code, operands: Operands, flat: Flat, first: Index, last: Index) -> None:
+        body, share = operands.bind(flat.body), code.settle(ix.ceil_div(self.size, self.tasks))
+        start = code.settle(ix.minimum(first * share, self.size), self.size + 1)
+        length = code.settle(ix.minimum(last * share, self.size) - start, self.size + 1)
+        for at, lanes in code.vectors(length, self.widths[-1:]):
+            here = start + at + lanes.axis
+            code.assign(
+                operands.output, here, scalar.as_value(scalar.substitute(body, {flat.axis: here})), lanes
+            )
+
+    def _write_nest(self, code: Code, operands: Operands, first: Index, last: Index) -> None:
         axes, body, address = self.axes, operands.bind(self.element), self.address
         with code.span(self._task_shape(), first, last) as place, ExitStack() as nest:
             partner = None if self.partner is None else axes[self.partner]
@@ -80,6 +109,26 @@ class MapSchedule(Schedule):
             *nests.split(axes[len(kept) :], [self.kernel.body, self.kernel.address])
         )
         return kept + axes, scalar.as_value(body), address
+
+    def _flattened(self) -> Flat | None:
+        """Broadcasting that is decided at run time keeps axes apart, which is slow if the rows are short."""
+        if self.kept is not None or len(self.axes) < 2 or self.widths[0] == 1 or _reductions(self.element):
+            return None
+        shape, loads = [*map(ix.extent, self.axes)], [x for x in scalar.loads(self.element) if x.axes]
+        addresses = [load.args[0] for load in loads]
+        has_flags = any(x.op == "is_negative" for x in ix.walk(*addresses))
+        may_be_whole = all(load.axes == set(self.axes) for load in loads)
+        may_pay = has_flags and may_be_whole and ix.estimate(shape[-1], 1) < _LONG_ROW
+        is_dense = self.address == nests.flatten(self.axes, shape)
+        if not (may_pay and is_dense and all(_is_linear(x, self.axes) for x in addresses)):
+            return None
+        axis, conditions, flat = ix.fresh_axis(self.size), [], {}
+        for load in loads:
+            is_whole, is_single = (_is_zero(load.args[0] - other, self.axes) for other in (self.address, 0))
+            conditions.append(scalar.lt(0, is_whole + is_single))
+            flat[load] = scalar.load(load.data, [axis * is_whole], load.dtype)
+        body = scalar.as_value(scalar.substitute(self.element, flat))
+        return Flat(scalar.all_of(conditions), axis, body) if body.axes <= {axis} else None
 
     def _part(self, code: Code, length: Index, start: Index, chunk: int) -> Index:
         if isinstance(length, int) and (length <= chunk or length % chunk == 0):
@@ -140,6 +189,19 @@ class MapSchedule(Schedule):
 
 def _reductions(body: Expr) -> list[Expr]:
     return [x for x in ix.walk(body) if x.op == "reduce"]
+
+
+def _is_linear(address: Index, axes: list[Expr]) -> bool:
+    """Whether it is a sum of multiples of the axes, by factors that need no load."""
+    steps = {axis: ix.stride(address, axis) for axis in axes}
+    terms = (axis * step for axis, step in steps.items() if step is not None)
+    return address == ix.total(terms) and not scalar.loads(address)
+
+
+def _is_zero(address: Index, axes: list[Expr]) -> Index:
+    """A flag: whether a linear address is 0 for all values of the axes."""
+    ends = [scalar.substitute(address, dict.fromkeys(axes, 0) | {axis: ix.extent(axis) - 1}) for axis in axes]
+    return ix.is_negative(ix.total(ix.is_negative(end) + ix.is_negative(-end) for end in ends) - 1)
 
 
 def _is_bytewise(body: Expr) -> bool:
