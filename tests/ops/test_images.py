@@ -11,6 +11,7 @@ FILTERS = ["lanczos1", "lanczos3", "lanczos5", "gaussian", "box", "triangle", "k
 BOXES = np.float32([[0, 0, 1, 1], [0.9, 0.8, 0.1, 0.3], [-0.3, 0.2, 0.7, 1.4], [0.5, 0.5, 0.5, 0.5]])
 TRANSFORMS = np.float32([[0.9, 0.4, -2.3, -0.3, 1.1, 0.6, 0, 0], [3, 0, -7.5, 0.5, 2, -6, -0.25, 0.1]])
 COLOURS = np.float32([[[1, 1, 1], [0, 0, 0], [1, 1, 0], [0, 1, 1], [1, 0, 1]], floats(5, 3, low=0, high=1)])
+WITH_INFINITY = np.where(np.arange(20)[:, None] == 9, np.float32(np.inf), floats(1, 11, 20, 3))
 STEPS = {"strides": [1, 2, 1, 1], "rates": [1, 1, 2, 1]}
 
 
@@ -79,6 +80,13 @@ CASES = [
     resize("ResizeArea", floats(2, 9, 4, 2), [4, 7]),
     resize_gradient("ResizeBilinearGrad", [9, 3], half_pixel_centers=True),
     scaled("lanczos3"),
+    case("ScaleAndTranslate", lambda x: tf.image.resize(x, [13, 25], "lanczos3"), floats(1, 11, 20, 3)),
+    case(
+        "ScaleAndTranslate",
+        lambda x: tf.image.resize(x, [5, 7], "bicubic", antialias=True),
+        floats(1, 11, 20, 3),
+    ),
+    resize("ResizeArea", WITH_INFINITY, [4, 7], label="infinity"),
     crop(floats(2, 5, 6, 2), [3, 4], extrapolation_value=7.0),
     crop(floats(1, 5, 6, 2), [3, 4], raises=True),
     warp(floats(2, 4, 5, 2), "BILINEAR", "REFLECT", TRANSFORMS[1:]),

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ..emit import Builder, Dim, Tensor, dims, exact, maths
 from ..errors import GraphError
 from .lib import sampling
@@ -276,7 +278,12 @@ def _filter_samplings(
         def diameter(_: Any) -> Any:
             return exact.to_index(2 * maths.ceil(radius * stretch()) + 1, 0, size)
 
-        (longest,) = b.sizes(b.compute([1], "int64", diameter, name="filter_width"))
+        if scale.constant is not None and scale.constant[axis] > 1e-30 and isinstance(size, int):
+            # The same, as a number, so that the sums can be unrolled.
+            reach = np.float32(radius) * (max(1 / scale.constant[axis], 1) if antialias else 1)
+            longest: Dim = int(min(2 * np.ceil(reach) + 1, size))
+        else:
+            (longest,) = b.sizes(b.compute([1], "int64", diameter, name="filter_width"))
         return sampling.tabulate(b, size, count, longest, run, weight, normalize=True)
 
     return [along(axis, *sizes) for axis, sizes in enumerate(_axes(b, before, after))]

@@ -13,6 +13,8 @@ from ...emit.movement import replaced
 from ...emit.values import Tensor
 
 _NEGLIGIBLE = 1000 * float(np.finfo("float32").tiny)
+# A sum of up to this many terms is written out, so that it is vectorised.
+_MOST_UNROLLED = 16
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Sampling:
     starts: Tensor
     ends: Tensor
     weights: Tensor
+    # The input that each weight is for.
+    sources: Tensor
 
     def length(self, output: Any) -> Any:
         return maths.minimum(self.ends[output] - self.starts[output], self.weights.shape[1])
@@ -47,18 +51,19 @@ def tabulate(
     """From `run(output) -> (start, end)` and `weight(output, input)`."""
     with b.kernel("sampling_weights", [count]) as k:
         starts, ends = k.output([count], "int64"), k.output([count], "int64")
-        weights = k.output([count, longest], "float32")
+        weights, sources = k.output([count, longest], "float32"), k.output([count, longest], "int64")
         (output,) = k.index
         starts[output], ends[output] = run(output)
         start, end, total = starts[output], ends[output], kernel.Local(0.0)
         with kernel.loop(longest) as j:
             weights[output, j] = maths.where(start + j < end, weight(output, start + j), 0)
+            sources[output, j] = maths.clamp(start + j, 0, size - 1)
             total.value += weights[output, j]
         if normalize:
             factor = maths.where(maths.absolute(total.value) >= _NEGLIGIBLE, 1 / total.value, 0)
             with kernel.loop(longest) as j:
                 weights[output, j] *= factor
-    return Sampling(size, starts.tensor, ends.tensor, weights.tensor)
+    return Sampling(size, starts.tensor, ends.tensor, weights.tensor, sources.tensor)
 
 
 def resample(b: Builder, x: Tensor, axis: int, sampling: Sampling) -> Tensor:
@@ -66,10 +71,14 @@ def resample(b: Builder, x: Tensor, axis: int, sampling: Sampling) -> Tensor:
 
     def element(*i: Any) -> Any:
         def term(j: Any) -> Any:
-            source = sampling.bounded(sampling.starts[i[axis]] + j)
+            source = sampling.sources[i[axis], j]
             return sampling.weights[i[axis], j] * x[replaced(i, axis, source)].astype("float32")
 
-        return kernel.sum_over([sampling.length(i[axis])], "float32", term)
+        length, longest = sampling.length(i[axis]), sampling.weights.shape[1]
+        if isinstance(longest, int) and longest <= _MOST_UNROLLED:
+            # Not by a weight of zero, which would spread infinities and NaN.
+            return sum((maths.where(length > j, term(j), 0) for j in range(1, longest)), term(0))
+        return kernel.sum_over([length], "float32", term)
 
     return b.compute(replaced(x.shape, axis, sampling.starts.size), "float32", element, name="resample")
 
