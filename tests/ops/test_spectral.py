@@ -21,6 +21,7 @@ def stft(x):
 CASES = [
     # Two stages, and a prime too large for a stage.
     *(raw("FFT", input=signal(2, n), label=str(n)) for n in (400, 131)),
+    raw("FFT", input=signal(11, 4 * 2 * 3 * 31), label="mixed-radices"),
     raw("IFFT2D", input=signal(5, 2)),
     raw("RFFT", input=floats(2, 9), fft_length=fixed([8]), label="fed"),
     raw("RFFT", input=floats(3), fft_length=fixed([4]), raises=True),

@@ -1,7 +1,8 @@
 """The discrete Fourier transform, in O(n log n) at any length.
 
-Both algorithms for the stages are Stockham's. After the stages that make transforms of length `done`,
-a row holds one for each of its n / done interleaved subsequences, and so no bit reversal is needed.
+A known length is transformed by matrix products, and any other by `butterflies`. The stages are Stockham's.
+After those that make transforms of length `done`, a row holds one for each of its n / done interleaved
+subsequences, and so no bit reversal is needed.
 """
 
 import math
@@ -15,8 +16,9 @@ from ...emit.dims import Dim
 from ...emit.maths import Complex
 from ...emit.values import Tensor
 from ...symbolic import dtypes
+from . import butterflies
 
-# A stage is a dense matrix product, which is so much faster than butterflies that radices can be large.
+# A stage is a dense matrix product, which is so fast that radices can be large.
 _BEST_RADIX = 32
 _LARGEST_RADIX = 128
 
@@ -110,20 +112,26 @@ def _real_dft_matrix(size: int) -> np.ndarray:
 
 
 def _at_any_length(b: Builder, z: Tensor) -> Tensor:
-    stages, power = _next_power_of_two(b, z.shape[1])
-    is_power = dims.equal(power, z.shape[1])
-    return b.branch(is_power, lambda: [_by_butterflies(b, z, stages)], lambda: [_by_convolution(b, z)])[0]
+    if isinstance(z.shape[1], int):
+        return _by_convolution(b, z)
+    plan = butterflies.plan(b, *z.shape)
+    return b.branch(
+        plan.is_complete, lambda: [butterflies.transform(b, z, plan)], lambda: [_by_convolution(b, z)]
+    )[0]
 
 
 def _by_convolution(b: Builder, z: Tensor) -> Tensor:
     """Bluestein's: jk = (j² + k² - (k - j)²) / 2 makes a convolution, which any longer transform can do."""
     count, length = z.shape
-    stages, padded = _next_power_of_two(b, 2 * length - 1)
-    chirp = b.compute([length], z.dtype, lambda k: _root(k * k % (2 * length), 2 * length), name="fft_chirp")
+    padded = _next_power_of_two(b, 2 * length - 1)
+    chirp = b.compute(
+        [length], z.dtype, lambda k: butterflies.root(k * k % (2 * length), 2 * length), name="fft_chirp"
+    )
 
     def transform(rows: Tensor) -> Tensor:
-        radices = _radices(padded)
-        return _by_matrices(b, rows, radices) if radices else _by_butterflies(b, rows, stages)
+        if radices := _radices(padded):
+            return _by_matrices(b, rows, radices)
+        return butterflies.transform(b, rows, butterflies.plan(b, *rows.shape))
 
     def signal_or_filter(row: Any, k: Any) -> Any:
         mirrored = chirp.get([maths.minimum(k, padded - k)], 0)
@@ -143,39 +151,12 @@ def _by_convolution(b: Builder, z: Tensor) -> Tensor:
     )
 
 
-def _next_power_of_two(b: Builder, size: Dim) -> tuple[Dim, Dim]:
-    """The exponent, and the power."""
+def _next_power_of_two(b: Builder, size: Dim) -> Dim:
     if isinstance(size, int):
-        return (size - 1).bit_length(), 1 << (size - 1).bit_length()
+        return 1 << (size - 1).bit_length()
 
-    def exponent_or_power(i: Any) -> Any:
-        exponent = maths.ceil(maths.call("log2", maths.maximum(size, 1).astype("float64") - 0.5)).astype(
-            "int64"
-        )
-        exponent = maths.maximum(exponent, 0)
-        return maths.where(i == 0, exponent, 1 << exponent)
+    def power(_: Any) -> Any:
+        exponent = maths.ceil(maths.call("log2", maths.maximum(size, 1).astype("float64") - 0.5))
+        return 1 << maths.maximum(exponent.astype("int64"), 0)
 
-    exponent, power = b.sizes(b.compute([2], "int64", exponent_or_power, name="fft_size"))
-    return exponent, power
-
-
-def _by_butterflies(b: Builder, z: Tensor, stages: Dim) -> Tensor:
-    """For rows of length 2 ** stages."""
-    length = z.shape[1]
-    roots = b.compute([length], z.dtype, lambda k: _root(k, length), name="fft_roots")
-
-    def stage(number: Dim, y: Tensor) -> list[Tensor]:
-        def element(row: Any, at: Any) -> Any:
-            shift = maths.scalar(number)
-            subsequence, k = at >> shift + 1, at & (2 << shift) - 1
-            source = (subsequence << shift) + (k & (1 << shift) - 1)
-            return y[row, source] + roots[k << stages - 1 - shift] * y[row, source + length // 2]
-
-        return [b.compute(z.shape, z.dtype, element, name="fft_butterfly")]
-
-    return b.for_loop(stages, [z], stage)[0]
-
-
-def _root(power: Any, order: Dim) -> Complex:
-    angle = power.astype("float64") * (-2 * math.pi) / order
-    return Complex(maths.cos(angle), maths.sin(angle))
+    return b.sizes(b.compute([1], "int64", power, name="fft_size"))[0]
