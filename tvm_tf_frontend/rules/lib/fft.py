@@ -19,7 +19,7 @@ from ...symbolic import dtypes
 from . import butterflies
 
 # A stage is a dense matrix product, which is so fast that radices can be large.
-_BEST_RADIX = 32
+_BEST_RADIX = 16
 _LARGEST_RADIX = 128
 
 
