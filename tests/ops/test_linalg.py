@@ -41,6 +41,8 @@ CASES = [
     raw("Cholesky", input=floats(2, 3), raises=True),
     raw("MatrixDeterminant", input=floats(4, 3, 3)),
     raw("MatrixInverse", input=regular(2, 1, 6, 6)),
+    raw("MatrixSolve", matrix=regular(2, 20, 20), rhs=floats(2, 20, 131), label="strips"),
+    raw("Cholesky", input=definite(40, 40) / 80, label="vectorised"),
     raw("MatrixInverse", input=floats(2, 0, 0), label="empty"),
     raw("MatrixInverse", input=SINGULAR, raises=True),
     raw("MatrixSolve", matrix=regular(2, 4, 4, dtype="float64"), rhs=floats(2, 4, 3, dtype="float64")),

@@ -12,6 +12,9 @@ from ..symbolic import dtypes
 from .lib import complex_maths
 from .registry import rule
 
+# Columns of a right-hand side that one thread solves for together. LLVM would not vectorise a short strip.
+_STRIP = 128
+
 
 @dataclass(frozen=True)
 class _Factors:
@@ -29,22 +32,24 @@ def cholesky(b: Builder, matrices: Tensor) -> Tensor:
     x = _square(b, matrices)
     *batch, size, _ = x.shape
     with b.kernel("cholesky", batch) as k:
+        # The transpose, in which a finished column is subtracted from another along memory.
         out, at = k.output(x.shape, x.dtype), k.index
         failed = Local(0, "int32")
-        with loop(size) as i:
-            with loop(i + 1) as j:
-                known = kernel.sum_over([j], x.dtype, lambda n: out[*at, i, n] * _conjugate(out[*at, j, n]))
-                rest = x[*at, i, j] - known
-                with when(j < i):
-                    out[*at, i, j] = rest / _real(out[*at, j, j])
-                with kernel.otherwise():
-                    out[*at, i, i] = maths.sqrt(_real(rest))
-                    failed.value = maths.where(_real(rest) <= 0, 1, failed.value)
-            with loop(size - 1 - i) as j:
-                out[*at, i, i + 1 + j] = 0
-        with when(failed.value > 0), loop(size) as i, loop(i + 1) as j:
-            out[*at, i, j] = complex(np.nan, np.nan) if x.dtype in dtypes.COMPLEX else np.nan
-    return out.tensor
+        with loop(size) as j:
+            with loop(size) as i:
+                out[*at, j, i] = maths.where(i < j, 0, x[*at, i, j])
+            with loop(j) as n:
+                factor = _conjugate(out[*at, n, j])
+                with loop(size - j) as i:
+                    out[*at, j, j + i] -= factor * out[*at, n, j + i]
+            square = _real(out[*at, j, j])
+            failed.value = maths.where(square <= 0, 1, failed.value)
+            out[*at, j, j] = pivot = Local(maths.sqrt(square)).value
+            with loop(size - 1 - j) as i:
+                out[*at, j, j + 1 + i] /= pivot
+        with when(failed.value > 0), loop(size) as j, loop(size - j) as i:
+            out[*at, j, j + i] = complex(np.nan, np.nan) if x.dtype in dtypes.COMPLEX else np.nan
+    return b.move_axis(out.tensor, -1, -2)
 
 
 @rule("Lu")
@@ -149,23 +154,27 @@ def _solve_permuted(b: Builder, factors: _Factors, rhs: Tensor) -> Tensor:
 
 
 def _substitute(b: Builder, triangles: Tensor, rhs: Tensor, *, lower: bool, unit: bool = False) -> Tensor:
-    """Solve for each column by itself. Only the one triangle is read, and with `unit` not its diagonal."""
-    columns = b.move_axis(rhs, -1, -2)  # so that the sums run along memory
-    size = columns.shape[-1]
+    """Solve a strip of columns at a time. Only the one triangle is read, and with `unit` not its diagonal."""
+    *batch, size, width = rhs.shape
 
-    def position(step: Any) -> Any:
-        return step if lower else size - 1 - step
-
-    with b.kernel("substitute", columns.shape[:-1]) as k:
-        out, at = k.output(columns.shape, rhs.dtype), k.index
+    with b.kernel("substitute", [*batch, dims.ceil_divide(width, _STRIP)]) as k:
+        out, (*at, strip) = k.output(rhs.shape, rhs.dtype), k.index
+        # Apart from `out`, or LLVM could not tell that the two do not overlap, and would not vectorise.
+        rest = k.output([*batch, width], rhs.dtype)
+        first, columns = strip * _STRIP, width
+        if not dims.proves(width <= _STRIP):
+            columns = maths.minimum(width - first, _STRIP)
         with loop(size) as step:
-            row = (*at[:-1], position(step))
-            known = kernel.sum_over(
-                [step], rhs.dtype, lambda n: triangles[*row, position(n)] * out[*at, position(n)]
-            )
-            rest = columns[*at, row[-1]] - known
-            out[*at, row[-1]] = rest if unit else rest / triangles[*row, row[-1]]
-    return b.move_axis(out.tensor, -1, -2)
+            row = (*at, step if lower else size - 1 - step)
+            with loop(columns) as j:
+                rest[*at, first + j] = rhs[*row, first + j]
+            with loop(step) as n, loop(columns) as j:
+                solved = n if lower else size - step + n
+                rest[*at, first + j] -= triangles[*row, solved] * out[*at, solved, first + j]
+            with loop(columns) as j:
+                value = rest[*at, first + j]
+                out[*row, first + j] = value if unit else value / triangles[*row, row[-1]]
+    return out.tensor
 
 
 def _pivots(b: Builder, factors: _Factors) -> Tensor:
