@@ -29,7 +29,9 @@ class Levels(NamedTuple):
 
     def nearest(self, x: Any, *, divide: bool) -> Any:
         zero = maths.floor(exact.product(-self.low, self.inverse_step) + 0.5)
-        offset = maths.clamp(x, self.low, self.high) - self.low
+        # Cheaper than `maths.clamp`. A bound that is NaN reaches the result through the step.
+        raised = maths.where(x < self.low, self.low, x)
+        offset = maths.where(raised > self.high, self.high, raised) - self.low
         level = offset / self.step if divide else exact.product(offset, self.inverse_step)
         return maths.floor(level - zero + 0.5) * self.step
 
