@@ -24,10 +24,13 @@ def greedy_decoder(
         costs = k.output([batch, 1], logits.dtype)
         count, previous, cost = kernel.Local(0), kernel.Local(-1), kernel.Local(0, logits.dtype)
         with kernel.loop(lengths[n]) as t:
-            label = kernel.fold(
-                [classes], 0, lambda best, c: maths.where(logits[t, n, c] > logits[t, n, best], c, best)
-            )
-            cost.value -= logits[t, n, label]
+            best, highest = kernel.Local(0), kernel.Local(logits[t, n, 0])
+            with kernel.loop(classes) as c:
+                wins = logits[t, n, c] > highest.value
+                best.value = maths.where(wins, c, best.value)
+                highest.value = maths.where(wins, logits[t, n, c], highest.value)
+            label = best.value
+            cost.value -= highest.value
             with kernel.when((label != blank) & ~((label == previous.value) & merge_repeated)):
                 labels[n, count.value] = label
                 count.value += 1
