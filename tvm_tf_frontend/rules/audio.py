@@ -26,7 +26,7 @@ def audio_spectrogram(
         "float64",
         lambda c, frame, t: samples[frame * stride + t, c] * hann[t],
     )
-    spectrum = fft.forward(b, b.pad(windowed, [(0, 0), (0, 0), (0, length - window_size)]))
+    spectrum = fft.forward_real(b, b.pad(windowed, [(0, 0), (0, 0), (0, length - window_size)]))
 
     def magnitude(*i: Any) -> Any:
         z = spectrum[i]

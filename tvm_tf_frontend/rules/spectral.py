@@ -33,10 +33,8 @@ for _count, _suffix in enumerate(("", "2D", "3D"), 1):
 
 
 def _forward_real(b: Builder, x: Tensor, lengths: Sequence[Dim]) -> Tensor:
-    *outer, last = _last_axes(x, len(lengths))
-    full = fft.forward(b, _cropped(b, x, lengths))
-    half = b.slice_axis(full, last, 0, dims.minimum(lengths[-1] // 2 + 1, lengths[-1]))
-    return _along(b, fft.forward, half, outer)
+    *outer, _ = _last_axes(x, len(lengths))
+    return _along(b, fft.forward, fft.forward_real(b, _cropped(b, x, lengths)), outer)
 
 
 def _inverse_real(b: Builder, z: Tensor, lengths: Sequence[Dim]) -> Tensor:

@@ -36,6 +36,30 @@ def forward(b: Builder, x: Tensor, axis: int = -1) -> Tensor:
     return b.move_axis(b.reshape(result, moved.shape), -1, axis)
 
 
+def forward_real(b: Builder, x: Tensor) -> Tensor:
+    """The frequencies that are not negative, along the last axis of a real tensor."""
+    *batch, length = x.shape
+    half = length // 2
+    if not isinstance(length, int) or length % 2 or length <= _LARGEST_RADIX:
+        return b.slice_axis(forward(b, x), x.rank - 1, 0, dims.minimum(half + 1, length))
+    # Pairs of samples make a complex signal of half the length, whose spectrum is then taken apart.
+    dtype = dtypes.complex_of(x.dtype)
+    z = forward(b, b.compute([*batch, half], dtype, lambda *i: _pair(x, *i), name="fft_pair"))
+    turns = 1j * _roots(2, half + 1, length)[1].round(15)
+    own, mirrored = (b.constant(weights / 2, dtype) for weights in (1 - turns, 1 + turns))
+
+    def element(*i: Any) -> Any:
+        *row, k = i
+        here, opposite = (z[*row, maths.where(j < half, j, 0)] for j in (k, half - k))
+        return here * own[k] + opposite.conjugate() * mirrored[k]
+
+    return b.compute([*batch, half + 1], dtype, element, name="fft_split")
+
+
+def _pair(x: Tensor, *i: Any) -> Complex:
+    return Complex(x[*i[:-1], 2 * i[-1]], x[*i[:-1], 2 * i[-1] + 1])
+
+
 def inverse(b: Builder, z: Tensor, axis: int = -1) -> Tensor:
     return b.map(lambda value: value.conjugate() / z.shape[axis], forward(b, b.conjugate(z), axis))
 
