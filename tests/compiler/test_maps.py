@@ -118,7 +118,7 @@ FUNCTIONS = {
     "erf": np.vectorize(math.erf),
     "erfc": np.vectorize(math.erfc),
     **{name: getattr(np, name) for name in ("sin", "cos", "tan")},
-    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tanh")},
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 }
 

@@ -229,6 +229,11 @@ def _log1p(x: Expr) -> Expr:
     return select(exact, x, mul(_log(rounded), div(x, sub(rounded, 1))))
 
 
+def _atanh(x: Expr) -> Expr:
+    size = call("fabs", x)
+    return call("copysign", mul(_log1p(div(add(size, size), sub(1, size))), 0.5), x)
+
+
 def _digits_of_inverse_pi() -> list[float]:
     """Its binary digits, in parts so short that each one's product with a float32 is exact in a float64."""
     return [((_INVERSE_PI >> (208 - end)) % 2**26) / 2**end for end in range(26, 209, 26)]
@@ -299,8 +304,28 @@ def _atan2(y: Expr, x: Expr) -> Expr:
     return call("copysign", select(less(reinterpret(x, "int32"), 0), sub(math.pi, angle), angle), y)
 
 
-def _other_leg(x: Expr) -> Expr:
-    return call("sqrt", mul(sub(1, x), add(1, x)))
+def _asin_over_x(square: float) -> float:
+    return (math.asin(square**0.5) / square**0.5 - 1) / square
+
+
+def _small_asin(x: Expr) -> tuple[Expr, Expr]:
+    """Whether |x| is above a half. If so, half of acos(|x|), and else asin(|x|)."""
+    size = call("fabs", x)
+    is_large = less(0.5, size)
+    square = select(is_large, fma(size, -0.5, 0.5), mul(x, x))
+    sine = select(is_large, call("sqrt", square), size)
+    return is_large, mul(sine, _polynomial(square, [*_fit(_asin_over_x, 0, 0.25, 4), 1]))
+
+
+def _asin(x: Expr) -> Expr:
+    is_large, angle = _small_asin(x)
+    return call("copysign", select(is_large, fma(angle, -2, math.pi / 2), angle), x)
+
+
+def _acos(x: Expr) -> Expr:
+    is_large, angle = _small_asin(x)
+    of_size = select(is_large, add(angle, angle), sub(math.pi / 2, angle))
+    return select(less(x, 0), sub(math.pi, of_size), of_size)
 
 
 def _exp2_tail(r: float) -> float:
@@ -342,11 +367,12 @@ _FLOAT32: dict[str, Callable[..., Expr]] = {
     "erfc": _erfc,
     "log": _log,
     "log1p": _log1p,
+    "atanh": _atanh,
     "sin": _sin,
     "cos": _cos,
     "tan": lambda x: div(_sin(x), _cos(x)),
     "atan": _atan,
     "atan2": _atan2,
-    "asin": lambda x: _atan2(x, _other_leg(x)),
-    "acos": lambda x: _atan2(_other_leg(x), x),
+    "asin": _asin,
+    "acos": _acos,
 }
