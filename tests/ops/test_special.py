@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from .harness import floats, raw, seed, table
+from .harness import case, floats, raw, seed, table
 from .numeric import EXTREMES
 
 seed(__name__)
@@ -10,7 +11,26 @@ BESSEL = [f"Bessel{name}" for name in ("I0", "I1", "I0e", "I1e", "J0", "J1", "Y0
 PROBABILITIES = np.array([0, 1, 0.5, 1e-300, 1e-20, 1e-3, 0.2, 0.26, 0.9, 0.9999, -0.3, -1, 1.5, np.nan])
 PARAMETERS = np.array([-1, 0, 0.01, 0.5, 1, 2, 7.5, 150, np.nan])
 
+# From the middle to both ends of float32's range.
+TAILS = np.float32([*np.geomspace(1e-37, 0.5, 500), *(1 - np.geomspace(6e-8, 0.5, 500)), 0, 1, 1.5, np.nan])
+
+
+def beside_float64(op, x):
+    """A tighter bound than a comparison with TensorFlow's float32 kernel would allow."""
+    function = getattr(tf.raw_ops, op)
+    return case(
+        op,
+        lambda x: function(x=x),
+        x,
+        label="float32",
+        reference=lambda x: tf.cast(function(x=tf.cast(x, tf.float64)), tf.float32),
+        tolerance=6e-7,
+    )
+
+
 CASES = [
+    beside_float64("Erfinv", np.concatenate([TAILS, -TAILS])),
+    beside_float64("Ndtri", TAILS),
     raw("Digamma", x=EXTREMES),
     raw("Digamma", x=floats(30, low=-20, high=20, dtype="float64")),
     *(raw(op, x=PROBABILITIES) for op in ("Erfinv", "Ndtri")),

@@ -19,8 +19,6 @@ def _bessel_y(order: int, x: Any) -> Any:
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Digamma": special.digamma,
-    "Erfinv": special.erfinv,
-    "Ndtri": special.ndtri,
     "Zeta": special.zeta,
     "Polygamma": special.polygamma,
     "Igamma": special.igamma,
@@ -41,6 +39,16 @@ def _in_float64(function: Callable[..., Any]) -> Callable[..., Tensor]:
 
 for _op, _function in _FUNCTIONS.items():
     rule(_op)(_in_float64(_function))
+
+
+@rule("Erfinv")
+def erfinv(b: Builder, x: Tensor) -> Tensor:
+    return b.map(special.erfinv, x)
+
+
+@rule("Ndtri")
+def ndtri(b: Builder, x: Tensor) -> Tensor:
+    return b.map(special.ndtri, x)
 
 
 @rule("Betainc")

@@ -1,8 +1,15 @@
-"""Special functions of the numbers inside a kernel. They take and give float64."""
+"""Special functions of the numbers inside a kernel. They take and give float64.
+
+`erfinv` and `ndtri` take float32 too.
+"""
 
 import math
 from collections.abc import Callable
+from functools import cache
+from statistics import NormalDist
 from typing import Any
+
+import numpy as np
 
 from ...emit import kernel, maths
 from ...emit.kernel import Local
@@ -27,6 +34,8 @@ def ndtri(p: Scalar) -> Scalar:
 
 def _inverse_erf(y: Scalar, tail: Scalar) -> Scalar:
     """`tail` is 1 - |y|, which the caller may know to more digits. Two steps of Halley's from a guess."""
+    if y.dtype == "float32":
+        return _narrow_inverse_erf(y, tail)
     size = absolute(y)
     central = size < 0.5
     series = size * maths.polynomial(size * size * math.pi, [7 / 480, 1 / 12, 1]) * (math.sqrt(math.pi) / 2)
@@ -40,6 +49,36 @@ def _inverse_erf(y: Scalar, tail: Scalar) -> Scalar:
         step = excess / exp(-(x * x)) * (math.sqrt(math.pi) / 2)
         x = x - step / (1 + x * step)
     return maths.copysign(where(tail == 0, math.inf, x), y)
+
+
+def _narrow_inverse_erf(y: Scalar, tail: Scalar) -> Scalar:
+    """Its ratio to y is smooth in w = -log(1 - y²), and far out nearly the root of w."""
+    w = -log(tail * (2 - tail))
+    root = maths.sqrt(maths.maximum(w, 5))
+    central = maths.polynomial(w * 0.4 - 1, _fit(_central_ratio, 9))
+    outer = maths.polynomial(5.5 / root - 1.5, _fit(_outer_ratio, 10)) * root
+    return y * where(tail == 0, math.inf, where(w < 5, central, outer))
+
+
+def _erfinv_over_y(w: float) -> float:
+    y = math.sqrt(-math.expm1(-w))
+    return -NormalDist().inv_cdf(math.exp(-w) / (1 + y) / 2) / math.sqrt(2) / y
+
+
+def _central_ratio(t: float) -> float:
+    return _erfinv_over_y((t + 1) / 0.4)
+
+
+def _outer_ratio(t: float) -> float:
+    root = 5.5 / (t + 1.5)
+    return _erfinv_over_y(root**2) / root
+
+
+@cache
+def _fit(function: Callable[[float], float], degree: int) -> list[float]:
+    """A polynomial's coefficients on [-1, 1], highest power first."""
+    series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(function), degree)
+    return np.polynomial.chebyshev.cheb2poly(series)[::-1].tolist()
 
 
 def digamma(x: Scalar) -> Scalar:
