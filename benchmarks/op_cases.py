@@ -59,9 +59,13 @@ def _elementwise() -> Iterator[Case]:
     yield case("select", "SelectV2", tf.where, x > 0, x, y)
     yield case("select", "SelectV2", tf.where, x > 0, x, y, dynamic=True)
     yield case("special", "Lgamma", tf.math.lgamma, positive[:256])
+    yield case("special", "Digamma", tf.math.digamma, positive[:256])
+    yield case("special", "Erfinv", tf.math.erfinv, x[:256] / 2.1)
     yield case("unary", "Sin", tf.sin, 100 * x)
     yield case("unary", "Cos", tf.cos, 100 * x)
     yield case("unary", "Tanh", tf.tanh, x)
+    yield case("unary", "Tanh, float64", tf.tanh, x[:256].astype("float64"))
+    yield case("unary", "Exp, float64", tf.exp, x[:256].astype("float64"))
     yield case("unary", "Atan", tf.atan, x)
     yield case("quantization", "FakeQuant", tf.quantization.fake_quant_with_min_max_args, x)
     yield case(
@@ -148,6 +152,7 @@ def _signals() -> Iterator[Case]:
         if length == 1024:
             yield case("spectral", f"FFT of {length}", tf.signal.fft, z)
         yield case("spectral", f"FFT of {length}", tf.signal.fft, z, dynamic=True)
+    yield case("spectral", "RFFT of 512", tf.signal.rfft, floats(1000, 512))
     spectrogram = partial(ops.AudioSpectrogram, window_size=400, stride=160)
     yield case("audio", "AudioSpectrogram", lambda x: spectrogram(input=x), floats(160_000, 1))
     lengths = np.full(32, 200, "int32")
