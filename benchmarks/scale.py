@@ -8,6 +8,7 @@ import numpy as np
 
 import tvm_tf_frontend as ttf
 
+from . import engines, tasks
 from .measure import Settings, figure, in_new_process, megabytes, print_table, progress, timed
 
 Rows = list[list[str]]
@@ -18,6 +19,11 @@ def report(settings: Settings) -> None:
     rows = in_new_process(_chains)
     in_new_process(_save_model, settings.scratch)
     rows += in_new_process(_many_calls, settings.scratch)
+    in_new_process(_save_long_encoder, settings.scratch)
+    short, long = (in_new_process(_call_memory, settings.scratch, length) for length in (2048, 16_384))
+    rows.append(
+        ["encoder-long at 2,048 and at 16,384 tokens", f"peak memory +{short:.0f} and +{long:.0f} MB"]
+    )
     print_table("Scale", ["what", "figure"], rows)
 
 
@@ -65,6 +71,18 @@ def _many_calls(folder: Path) -> Rows:
             model(x[:rows])
         resident.append(megabytes("VmRSS"))
     return [["100,000 calls with 2,000 shapes", f"memory +{resident[1] - resident[0]:.1f} MB"]]
+
+
+def _save_long_encoder(folder: Path) -> None:
+    engines.compile_workload(tasks.long_encoder(unknown=2)).save(folder / "long.so")
+
+
+def _call_memory(folder: Path, length: int) -> float:
+    model = ttf.load(folder / "long.so")
+    model(np.ones((1, 1), np.int32))
+    before = megabytes()
+    model(np.ones((1, length), np.int32))
+    return megabytes() - before
 
 
 def large_weights(settings: Settings, layers: int = 10, width: int = 7936) -> None:

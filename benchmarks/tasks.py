@@ -7,7 +7,7 @@ import numpy as np
 from .recipes import Workload, from_function, from_keras, normal
 
 
-def long_encoder(length: int = 2048) -> Workload:
+def long_encoder(length: int = 2048, unknown: int = 0) -> Workload:
     """Narrow and long, so that attention is most of the work."""
     width, heads, vocabulary = 256, 4, 8000
 
@@ -23,7 +23,7 @@ def long_encoder(length: int = 2048) -> Workload:
         return keras.Model(tokens, x)
 
     tokens = np.random.default_rng(0).integers(1, vocabulary, (1, length), np.int32)
-    return from_keras(build, {"tokens": tokens})
+    return from_keras(build, {"tokens": tokens}, unknown)
 
 
 def unet(size: int = 192) -> Workload:

@@ -64,7 +64,10 @@ CASES = [
     raw("Tanh", x=floats(dtype="float64"), label="scalar"),
     raw("Abs", x=ints(5, dtype="int8"), label="int8"),
     *(raw(op, input=floats(2, 3, dtype="complex64")) for op in ("Real", "Imag", "Angle", "Conj")),
-    raw("ComplexAbs", x=np.complex64([3 + 4j, 1e30 + 1e30j, 0])),
+    raw(
+        "ComplexAbs",
+        x=np.complex64([3 + 4j, 1e30 + 1e30j, 0, 1e-30j, complex(np.nan, -np.inf), complex(1, np.nan)]),
+    ),
     *(raw(op, y=np.float32([0, 0, np.inf, 0.3, -2]), dy=np.float32([0, 1, 0, 2, 3])) for op in GRADIENTS),
     raw("RsqrtGrad", y=floats(4, dtype="complex64"), dy=floats(4, dtype="complex64"), label="complex"),
     raw("TanhGrad", y=floats(3), dy=floats(1), raises=True),

@@ -234,6 +234,14 @@ def _atanh(x: Expr) -> Expr:
     return call("copysign", mul(_log1p(div(add(size, size), sub(1, size))), 0.5), x)
 
 
+def _hypot(x: Expr, y: Expr) -> Expr:
+    """In float64 no square overflows. An infinity wins even over NaN."""
+    a, b = (scalar.cast(side, "float64") for side in (x, y))
+    is_infinite = apply("or", *(apply("eq", call("fabs", side), math.inf) for side in (x, y)))
+    length = scalar.cast(call("sqrt", fma(a, a, mul(b, b))), "float32")
+    return select(is_infinite, const(math.inf, "float32"), length)
+
+
 def _digits_of_inverse_pi() -> list[float]:
     """Its binary digits, in parts so short that each one's product with a float32 is exact in a float64."""
     return [((_INVERSE_PI >> (208 - end)) % 2**26) / 2**end for end in range(26, 209, 26)]
@@ -368,6 +376,7 @@ _FLOAT32: dict[str, Callable[..., Expr]] = {
     "log": _log,
     "log1p": _log1p,
     "atanh": _atanh,
+    "hypot": _hypot,
     "sin": _sin,
     "cos": _cos,
     "tan": lambda x: div(_sin(x), _cos(x)),
