@@ -12,6 +12,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("TVM_TF_VERIFY", "1")
+# Or else every session has the threads of the process's first, whatever its config says.
+os.environ["TF_OVERRIDE_GLOBAL_THREADPOOL"] = "1"
 # Parallel test workers fill the cores already. Tests of threading pass `threads=`.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("TVM_NUM_THREADS", "1")

@@ -93,6 +93,8 @@ CASES = [
     multinomial(floats(2, 50_257, low=-9, high=9), 500, output_dtype=tf.int32, label="vocabulary"),
     multinomial(np.float32([[np.nan, 1, np.inf, 0, -np.inf], [-np.inf] * 5]), 20, label="not-finite"),
     multinomial(np.float32([[1e30, 1e30, -3e38], [-2000, -1000, -1001]]), 20, label="extreme"),
+    # The whole generator is arithmetic on literals.
+    raw("StatelessMultinomial", logits=floats(1, 9), num_samples=1, seed=[3, 4], label="one"),
     multinomial(floats(2, 3), 0, label="no-samples"),
     multinomial(floats(0, 3), 2, label="no-rows"),
     multinomial(floats(2, 0), 1, raises=True),

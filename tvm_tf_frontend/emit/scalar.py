@@ -24,6 +24,26 @@ active_kernel: ContextVar[Any] = ContextVar("active_kernel")
 
 # TVM's passes walk an expression as a tree, so one that is reused must not grow without bound.
 _LARGEST_EXPRESSION = 24
+# TVM's passes fold integer literals late, and raise where the result should wrap. These are folded here.
+_FOLDS: dict[Any, Callable[..., Any]] = {
+    tirx.Add: np.add,
+    tirx.Sub: np.subtract,
+    tirx.Mul: np.multiply,
+    tirx.Div: lambda a, b: (a - np.fmod(a, b)) // b,
+    tirx.FloorDiv: np.floor_divide,
+    tirx.FloorMod: np.mod,
+    tirx.Min: np.minimum,
+    tirx.Max: np.maximum,
+    tirx.LT: np.less,
+    tirx.LE: np.less_equal,
+    tirx.EQ: np.equal,
+    tirx.shift_left: np.left_shift,
+    tirx.shift_right: np.right_shift,
+    tirx.bitwise_and: np.bitwise_and,
+    tirx.bitwise_or: np.bitwise_or,
+    tirx.bitwise_xor: np.bitwise_xor,
+    tirx.bitwise_not: np.invert,
+}
 
 
 class Scalar:
@@ -141,7 +161,7 @@ class Scalar:
 
     def __invert__(self) -> "Scalar":
         if self.dtype != "bool":
-            return Scalar(tirx.bitwise_not(self.expr), self)
+            return _primitive(tirx.bitwise_not)(self)
         # Not `tirx.Not`: TVM rewrites not(a < b) to b <= a, which is wrong for NaN.
         negated = tirx.EQ(tirx.Cast("int32", self.expr), tirx.IntImm("int32", 0))
         return Scalar(negated, self, known=None if self.known is None else dims.negate(self.known))
@@ -344,6 +364,9 @@ def _primitive(
     make: Callable[..., tirx.Expr], on_dims: Callable[..., Dim | None] | None = None
 ) -> Callable[..., Scalar]:
     def apply(*operands: Scalar) -> Scalar:
+        if make in _FOLDS and all(x.literal is not None and x.dtype in dtypes.INTEGERS for x in operands):
+            folded = _FOLDS[make](*(np.array([x.literal], x.dtype) for x in operands))
+            return scalar(folded.item(), str(folded.dtype))
         values = [operand.known for operand in operands]
         known = on_dims(*values) if on_dims and all(value is not None for value in values) else None
         result = Scalar(make(*(operand.expr for operand in operands)), *operands, known=known)
@@ -375,7 +398,9 @@ def _multiply(a: Scalar, b: Scalar) -> Scalar:
         a, b = b, a
     if b.literal == 1:
         return a
-    if a.is_float and b.literal == 0:  # TVM would make it 0, also for infinity and NaN
+    if not a.is_float and b.literal == 0:
+        return b
+    if b.literal == 0:  # TVM would make it 0, also for infinity and NaN
         return where(absolute(a) < np.inf, Scalar(tirx.copysign(b.expr, a.expr), a), np.nan)
     return _wrapping(tirx.Mul, operator.mul, a, b)
 
