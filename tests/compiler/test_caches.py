@@ -139,6 +139,19 @@ def test_weights_for_a_prompt_and_for_each_token_are_stored_once(storage):
     assert weight_bytes(model) < 1.05 * (table.size + mix.size) * np.dtype(storage or "float32").itemsize
 
 
+def test_the_row_of_a_fixed_token_keeps_no_second_table():
+    table = tf.Variable(normal(1001, 384))
+
+    def function(ids):
+        first = tf.gather(table, tf.fill([tf.shape(ids)[0], 1], 7))
+        return tf.matmul(tf.gather(table, ids) + first, table, transpose_b=True)
+
+    ids = np.int32([[3, 1000, 0]])
+    model = ttf.compile(traced(function, ids), weights="int8")
+    assert snr(model(ids), function(ids)) > 35
+    assert weight_bytes(model) < 1.05 * np.prod(table.shape)
+
+
 @pytest.mark.parametrize("batch", [2, None])
 def test_a_cache_that_grows_is_copied_only_as_it_doubles(batch, tmp_path):
     def function(x, keys, values):

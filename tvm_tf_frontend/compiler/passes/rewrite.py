@@ -36,7 +36,7 @@ _WIDEST, _LARGEST_SHIFT = 2.0**24, 32
 def shared_passes() -> list[Pass]:
     return [
         Pass("canonicalise", [_rename_dims, _drop_copy, _sink_transpose, subsampling.split_stride]),
-        Pass("fold", [_drop_copy, _fold_padding, _fold_affine, _split_phases]),
+        Pass("fold", [_drop_copy, _fold_row, _fold_padding, _fold_affine, _split_phases]),
         Pass("subsample", [subsampling.hoist_stride, subsampling.join_stride]),
     ]
 
@@ -72,6 +72,18 @@ def _drop_copy(node: Node, readers: Readers) -> Node | None:
         if nests.flatten(node.body.args, source.shape) == here:
             return graph.reshape(source, node.shape)
     return None
+
+
+def _fold_row(node: Node, readers: Readers) -> Node | None:
+    """A fixed row of a table, as a decoder's first token has, must not keep a second copy of it all."""
+    if not (isinstance(node, Map) and graph.is_view(node) and isinstance(table := node.inputs[0], Constant)):
+        return None
+    row, width = node.body.args[:-1], table.shape[-1:]
+    is_fixed = all(isinstance(i, int) and 0 <= i < n for i, n in zip(row, table.shape, strict=False))
+    is_whole = node.body.args[-1:] == nests.positions(node.shape)[-1:] and node.shape[-1:] == width
+    if not (is_fixed and is_whole and width == (node.size,)):
+        return None
+    return table.derive(("row", row, node.shape), node.shape, lambda x: x[row].reshape(node.shape))
 
 
 def _order(node: Node) -> list[int] | None:
