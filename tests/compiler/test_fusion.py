@@ -81,8 +81,12 @@ def test_transposes_around_channels_first_layers_cancel(rng):
     check(function, [x], expected, ["gemm", "gemm", "map", "map"])
 
 
-@pytest.mark.parametrize("unknown", [(), [["n", "t"]]])
-def test_attention_copies_only_the_keys(rng, unknown):
+# A length that is unknown may be long, so that attention is one kernel.
+@pytest.mark.parametrize(
+    ("unknown", "kernels"),
+    [((), ["gemm", "gemm", "map", "map", "map"]), ([["n", "t"]], ["attention", "map"])],
+)
+def test_attention_copies_only_the_keys(rng, unknown, kernels):
     x = random(rng, (2, 21, 4, 32)) / 4
 
     def function(emit, x):
@@ -92,7 +96,7 @@ def test_attention_copies_only_the_keys(rng, unknown):
 
     powers = np.exp(np.einsum("nshd,nthd->nhst", x, x))
     expected = np.einsum("nhst,nthd->nshd", powers / powers.sum(-1, keepdims=True), x)
-    check(function, [x], expected, ["gemm", "gemm", "map", "map", "map"], unknown)
+    check(function, [x], expected, kernels, unknown)
 
 
 def test_a_long_chain_of_diamonds_is_few_kernels(rng):

@@ -29,7 +29,10 @@ def test_every_stage_is_dumped(tmp_path, monkeypatch):
     ttf.compile(recurrent)
     files = {path.name.partition("-")[2]: path.read_text() for path in sorted((tmp_path / "new").iterdir())}
     stages = [name.split(".")[1] for name in files if name.startswith("main.")]
-    assert stages == ["import", "decompose", "canonicalise", "fold", "lower", "merge", "fuse"]
+    assert " ".join(stages) == (
+        "import growth caches attention decompose canonicalise fold subsample narrow "
+        "operands lower merge tie fuse"
+    )
     assert all(f"{node}(" in files["main.import.ir"] for node in ("While", "If", "MatMul", "OpaqueKernel"))
     assert files["main.fold.ir"].startswith("# fold_affine: 1\n")
     assert "Gemm(" in files["main.lower.ir"] and "MatMul(" not in files["main.lower.ir"]

@@ -265,7 +265,7 @@ def test_build_takes_any_relax_module():
         ({"params": {"w": np.ones(2)}}, r"must be int64\[2\], but is float64\[2\]"),
         ({"params": {"w": np.arange(3)}}, r"but is int64\[3\]"),
         ({"target": "opencl"}, "not 'opencl'"),
-        ({"precision": "int8"}, "precision must be"),
+        ({"precision": "int4"}, "precision must be"),
         ({"threads": 0}, "positive integer"),
     ],
 )
