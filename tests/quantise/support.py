@@ -18,8 +18,9 @@ def x86(level, *features):
     }
 
 
-# By the name of the `Dot` that each gets.
+# By the name of the `Dot` that each gets, but for AMX.
 X86 = {
+    "AMX": x86("x86-64-v4", "avx512vnni", "amx-int8"),
     "AVX-512 VNNI": x86("x86-64-v4", "avx512vnni"),
     "AVX-512": x86("x86-64-v4"),
     "AVX-VNNI": x86("x86-64-v3", "avxvnni"),

@@ -8,8 +8,8 @@ from tvm_tf_frontend.compiler.cpu import dots
 from .integer_cases import INPUTS, all_in_one, wrong_ones
 from .support import X86, runnable
 
-# Without VNNI, weights with headroom get an instruction of their own.
-WITH_HEADROOM = {"AVX-512": {"AVX-512 bytes"}, "AVX2": {"AVX2 bytes"}}
+# Without VNNI, weights with headroom get an instruction of their own. AMX leaves small products to VNNI.
+DOTS = {"AMX": {"AVX-512 VNNI"}} | {name: {name, f"{name} bytes"} for name in ("AVX-512", "AVX2")}
 
 
 @pytest.mark.parametrize("name", X86)
@@ -19,5 +19,6 @@ def test_exact_sums(name, monkeypatch):
     monkeypatch.setenv("TVM_TF_CACHE", "0")
     monkeypatch.setattr("tvm_tf_frontend.compiler.cpu.tir.multiply_add", None)
     model = ttf.build(all_in_one(), X86[name])
-    assert {dot.name for dot in used} == {name} | WITH_HEADROOM.get(name, set())
+    assert {dot.name for dot in used} == DOTS.get(name, {name})
+    assert ("amx-int8" in model.manifest.machine.features) == (name == "AMX")
     assert wrong_ones(runnable(model)(*INPUTS)) == []

@@ -17,7 +17,7 @@ from tvm.target import Target, codegen
 from ..errors import BuildError, OptionWarning, UsageError
 from ..runtime.interface import Interface
 from ..runtime.library import Library, Manifest
-from ..runtime.machine import Machine
+from ..runtime.machine import AMX, Machine
 from ..runtime.vm import libraries
 from . import link
 from .cpu import attention_patterns
@@ -164,7 +164,7 @@ def _native(mod: tvm.IRModule, interface: Interface, target: Target, quantiser: 
     if (compiler := link.c_compiler(machine.architecture)) is None:
         raise NeedsTheVm(f"there is no C compiler for {machine.architecture}")
     gpu = CudaBackend(target, options) if machine.device == "cuda" else None
-    backend = gpu or CpuBackend(target, options)
+    backend = gpu or CpuBackend(target, options, is_native=True)
     with _host(target), backend.builder:
         imported = import_program(legalize(mod), manifest.interface)
         program = compile_program(imported, manifest.interface, backend, _passes(quantiser, machine.device))
@@ -173,7 +173,11 @@ def _native(mod: tvm.IRModule, interface: Interface, target: Target, quantiser: 
         code = link.standalone(compiler, objects, gpu.toolkit.static_runtime() if gpu else ())
     except BuildError as error:
         raise NeedsTheVm(str(error)) from error
-    manifest = replace(manifest, kernels=program.kernels, initial_state=program.initial_state)
+    if isinstance(backend, CpuBackend) and backend.uses_amx:
+        machine = replace(machine, features=(*machine.features, AMX))
+    manifest = replace(
+        manifest, machine=machine, kernels=program.kernels, initial_state=program.initial_state
+    )
     return Library(replace(manifest, is_native=True, borrows_inputs=True), program.weights, code)
 
 

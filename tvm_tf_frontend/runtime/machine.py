@@ -11,7 +11,9 @@ from pathlib import Path
 
 from ..errors import LoadError
 
-# The extensions that LLVM may use unasked: its name for each, and Linux's.
+# LLVM never uses this unasked, so a model needs it only if it has a kernel that was written for it.
+AMX = "amx-int8"
+# The extensions that code may use: LLVM's name for each, and Linux's.
 _X86_FLAGS = {
     **{name: name for name in ("ssse3", "popcnt", "avx", "avx2", "fma", "fma4", "xop", "f16c", "bmi2")},
     **{name: name for name in ("movbe", "gfni", "sse4a", "tbm")},
@@ -26,6 +28,7 @@ _X86_FLAGS = {
     "lzcnt": "abm",
     "avxvnni": "avx_vnni",
     "prfchw": "3dnowprefetch",
+    AMX: "amx_int8",
 }
 _ARM_FLAGS = {
     **{name: name for name in ("sve", "sve2", "sve2p1", "i8mm", "bf16", "sha3", "mops", "cssc", "faminmax")},
@@ -56,7 +59,7 @@ class Machine:
 
     @classmethod
     def needed_by(cls, triple: str, llvm_features: Iterable[str], device: str) -> "Machine":
-        features = tuple(sorted(name for name in llvm_features if name in _FLAGS or name in UNLISTED))
+        features = tuple(sorted(set(llvm_features) & (_FLAGS.keys() | UNLISTED) - {AMX}))
         return cls(_architecture(triple.split("-")[0]), features, device)
 
     def why_not_here(self, is_native: bool = False) -> str | None:

@@ -16,6 +16,7 @@ from ..options import Options
 from ..passes.fuse import FusedKernel, fuse
 from ..passes.patterns import Pass
 from . import content, depth_first, function, general, lower, units
+from .amx import AmxGemm
 from .gemm import Gemm
 from .general import Functions
 from .machine import Cpu
@@ -31,9 +32,12 @@ _MOST_BRANCHES_TO_OPTIMISE = 500
 class CpuBackend:
     device = 1
 
-    def __init__(self, target: tvm.target.Target, options: Options, *, may_split: bool = True) -> None:
+    def __init__(
+        self, target: tvm.target.Target, options: Options, *, may_split: bool = True, is_native: bool = False
+    ) -> None:
         """With `may_split`, a large module is cut into units, which are compiled on threads and cached."""
-        self.target, self.options, self.machine = target, options, Cpu.of(target)
+        self.target, self.options, self.machine = target, options, Cpu.of(target, is_native=is_native)
+        self.uses_amx = False
         # By the digest of their content.
         self.functions: dict[str, function.Function] = {}
         self.builder = units.Builder(target, [self.machine, function.WORTH_THREADS, general.WORTH_THREADS])
@@ -48,6 +52,7 @@ class CpuBackend:
         for node in nodes:
             if isinstance(node, Gemm):
                 node.iteration = iteration
+                self.uses_amx |= isinstance(node, AmxGemm)
         return depth_first.group(fuse(nodes), self.machine)
 
     def launches(self, kernel: FusedKernel) -> Sequence[Launch]:

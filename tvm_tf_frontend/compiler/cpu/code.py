@@ -179,14 +179,14 @@ class Statements:
     def move(self, memory: Memory, target: Index, source: Index, count: Index) -> None:
         """Copy elements to a place that may overlap them."""
         size = self.value(count * dtypes.item_size(memory.dtype))
-        places = (self._pointer(memory, address) for address in (target, source))
+        places = (self.pointer(memory, address) for address in (target, source))
         self.writer.add(tirx.Evaluate(tirx.call_extern("handle", "memmove", *places, size)))
 
     def prefetch(self, memory: Memory, address: Index) -> None:
         """Into the level 2 cache. The address need not be valid."""
-        self.writer.add(tirx.Evaluate(tir.prefetch(self._pointer(memory, address))))
+        self.writer.add(tir.prefetch(self.pointer(memory, address)))
 
-    def _pointer(self, memory: Memory, address: Index) -> Value:
+    def pointer(self, memory: Memory, address: Index) -> Value:
         return tirx.address_of(tirx.BufferLoad(memory.buffer, [self.value(address + memory.offset)]))
 
     # Control. The generators yield inside the open loop or branch, as often as they have variants of it.

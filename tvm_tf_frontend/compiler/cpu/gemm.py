@@ -98,14 +98,14 @@ class GemmSchedule(Schedule):
         self.packs = not gemm.is_packed and len(gemm.depth) == 1 and self.is_chunked
         self.block: int | None
         if self.packs:
-            self.block = _even_part(self.tiles, 32)  # many, to share the cost of packing
+            self.block = even_part(self.tiles, 32)  # many, to share the cost of packing
         elif weight_bytes <= machine.level1_bytes and self.k_blocks == 1:
             self.block = 1 if self.panels != 1 else None
         elif weight_bytes <= cache // 4:
             self.block = 4  # few, so that the result is written nearly in order
         else:
             fitting = cache // 4 // (min(terms, ix.estimate(gemm.depth[-1], 256)) * left_item * tile.rows)
-            self.block = _even_part(self.tiles, max(fitting, 24 if weight_bytes > cache // 2 else 4))
+            self.block = even_part(self.tiles, max(fitting, 24 if weight_bytes > cache // 2 else 4))
         self.prefetches = gemm.is_packed and weight_bytes > cache // 16 and self.tiles != 1
         result_bytes = ix.estimate(gemm.size) * dtypes.item_size(kernel.output.dtype)
         self.prefetches_result = len(gemm.depth) == 1 and self.k_blocks == 1 and result_bytes > cache // 4
@@ -141,7 +141,7 @@ class GemmSchedule(Schedule):
                 )
             else:
                 step = self.gemm.tile.step
-                self.chunk = ix.ceil_div(_even_part(run, most), step) * step
+                self.chunk = ix.ceil_div(even_part(run, most), step) * step
                 self.chunks = ix.maximum(ix.ceil_div(run, self.chunk), 1)
         self.k_blocks: Index = (
             1
@@ -389,6 +389,6 @@ def backs_up(tile: Microkernel, run: Index) -> bool:
     return tile.dot is not None and isinstance(run, int) and run > tile.step
 
 
-def _even_part(total: Index, most: int) -> int:
+def even_part(total: Index, most: int) -> int:
     """The size of the fewest equal parts of at most `most`."""
     return ix.ceil_div(total, ix.ceil_div(total, most)) if isinstance(total, int) else most

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tvm.target import Target, codegen
 
+from ...runtime.machine import AMX
 from ...symbolic import dtypes
 from .dots import PORTABLE, Dot, usable
 
@@ -23,22 +24,25 @@ class Cpu:
     dots: tuple[Dot, ...] = (PORTABLE,)
     # Whether an instruction widens float16.
     has_halves: bool = True
+    has_amx: bool = False
 
     @classmethod
-    def of(cls, target: Target) -> "Cpu":
+    def of(cls, target: Target, *, is_native: bool = False) -> "Cpu":
+        """A process must ask Linux for AMX, which only a native library's runtime does."""
         guess = cls._by_instruction_set(target)
         sizes = _cache_sizes() if target.attrs.get("mcpu") == codegen.llvm_get_system_cpu() else {}
         return replace(
             guess,
             level1_bytes=sizes.get(1, guess.level1_bytes),
             level2_bytes=sizes.get(2, guess.level2_bytes),
+            has_amx=guess.has_amx and is_native,
         )
 
     @classmethod
     def _by_instruction_set(cls, target: Target) -> "Cpu":
         features = set(map(str, codegen.llvm_get_cpu_features(target)))
         if "avx512f" in features:
-            return cls(64, 32, 1 << 20, dots=usable(features, 64))
+            return cls(64, 32, 1 << 20, dots=usable(features, 64), has_amx={AMX, "avx512vnni"} <= features)
         triple = str(target.attrs.get("mtriple", codegen.llvm_get_system_triple()))
         if "neon" in features and "aarch64" in triple:
             return cls(16, 32, 1 << 20, dots=usable(features, 16))

@@ -12,7 +12,7 @@ from ...symbolic.algebra import Expr, Index, Shape
 from ..ir import dims, graph, nests, scalar
 from ..ir.graph import Constant, Map, Node, Reshape, compute, read
 from ..quantise import weights
-from . import tiles, widening
+from . import amx, tiles, widening
 from .dots import Dot
 from .gemm import PANEL, Gemm, backs_up
 from .machine import Cpu
@@ -88,10 +88,21 @@ def lower(work: Contraction, storage: str | None, machine: Cpu) -> Node:
         tile = tiles.choose(work.product(), machine)
         right = scalar.substitute(right, {column: PANEL * tile.columns})  # type: ignore[dict-item]
         return work.gemm(right, tile, b, is_packed=False)
+    if _suits_amx(work, machine):
+        gemm = work.packed(tiles.choose(work.product(vectors=[amx.VECTORS]), machine))
+        return amx.AmxGemm.of(gemm) if amx.has_enough_rows(work.shape) else gemm
     is_known = isinstance(work.depth[-1], int) and isinstance(work.shape[-1], int)
     any_kr = is_known and isinstance(term, Expr) and ix.stride(work.left, term) == 1
     has_parts = work.dot is not None and work.dot.parts > 1
     return work.packed(tiles.choose(work.product(any_kr=any_kr and not has_parts), machine))
+
+
+def _suits_amx(work: Contraction, machine: Cpu) -> bool:
+    """Shared weights are laid out for it whatever the rows, so that they are stored once."""
+    if not (machine.has_amx and work.dot and isinstance(work.matrices, Constant) and work.matrix == 0):
+        return False
+    is_wanted = work.is_shared or amx.has_enough_rows(work.shape)
+    return is_wanted and amx.step_for(work.depth, work.shape[-1]) is not None
 
 
 def narrow_matrices(matrices: Node, storage: str | None) -> weights.Narrow | None:

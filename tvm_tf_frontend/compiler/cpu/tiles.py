@@ -98,6 +98,8 @@ class Product:
     widening: int = 0
     # Whether other products, of other numbers of rows, may have the same weights.
     is_shared: bool = False
+    # The widths to choose from.
+    vectors: Sequence[int] = range(1, 9)
 
 
 def choose(product: Product, machine: Cpu) -> Microkernel:
@@ -111,7 +113,7 @@ def choose(product: Product, machine: Cpu) -> Microkernel:
     options = [
         Microkernel(rows, vectors, lanes, kr, dot, product.is_int4)
         for kr in krs
-        for vectors in range(1, 9)
+        for vectors in product.vectors
         if (rows := min(free // vectors - held, _most_rows(product))) > 0
     ]
     if not product.is_shared:

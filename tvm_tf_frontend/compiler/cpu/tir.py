@@ -59,10 +59,15 @@ def intrinsic(name: str, dtype: str, *args: Value) -> Value:
     return call("tirx.call_llvm_pure_intrin", dtype, _intrinsic_id(name), *args)
 
 
-def prefetch(pointer: Value) -> Value:
+def effect(name: str, *args: Value) -> tirx.Stmt:
+    """An intrinsic that has no result."""
+    return tirx.Evaluate(call("tirx.call_llvm_intrin", "void", _intrinsic_id(name), *args))
+
+
+def prefetch(pointer: Value) -> tirx.Stmt:
     """For reading, into the level 2 cache."""
     options = (_immediate(number, "int32") for number in (0, 2, 1))
-    return call("tirx.call_llvm_intrin", "void", _intrinsic_id("llvm.prefetch"), pointer, *options)
+    return effect("llvm.prefetch", pointer, *options)
 
 
 def cast(value: Value, dtype: str, count: int = 1) -> Value:

@@ -3,10 +3,12 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum { EAX, EBX, ECX, EDX, EXTENDED = INT32_MIN + 1 };
 /* The registers that the operating system must save. */
-enum { AVX = 0x6, AVX512 = 0xE6, APX = 1 << 19 };
+enum { AVX = 0x6, AVX512 = 0xE6, AMX = 3 << 17, APX = 1 << 19 };
 
 static const struct Feature {
   const char* name;
@@ -25,7 +27,7 @@ static const struct Feature {
     {"avx512vbmi", 7, 0, ECX, 1, AVX512}, {"avx512vbmi2", 7, 0, ECX, 6, AVX512}, {"avx512vnni", 7, 0, ECX, 11, AVX512},
     {"avx512bitalg", 7, 0, ECX, 12, AVX512}, {"avx512vpopcntdq", 7, 0, ECX, 14, AVX512},
     {"avx512fp16", 7, 0, EDX, 23, AVX512}, {"avx512bf16", 7, 1, EAX, 5, AVX512}, {"avx10.1", 7, 1, EDX, 19, AVX512},
-    {"egpr", 7, 1, EDX, 21, APX},
+    {"amx-int8", 7, 0, EDX, 25, AMX}, {"egpr", 7, 1, EDX, 21, APX},
 };
 
 static unsigned saved_registers(void) {
@@ -40,6 +42,12 @@ static bool has(const struct Feature* feature) {
   unsigned out[4] = {0};
   __get_cpuid_count(feature->leaf, feature->subleaf, &out[EAX], &out[EBX], &out[ECX], &out[EDX]);
   return out[feature->output] >> feature->bit & 1 && !(feature->saved & ~saved_registers());
+}
+
+/* Linux kills a process that uses AMX without asking first. */
+static bool is_granted(const struct Feature* feature) {
+  enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+  return feature->saved != AMX || syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
 }
 
 #else
@@ -57,14 +65,20 @@ static const struct Feature {
 };
 
 static bool has(const struct Feature* feature) { return getauxval(feature->word) >> feature->bit & 1; }
+static bool is_granted(const struct Feature* feature) { return (void)feature, true; }
 #endif
 
 int check_features(Json features) {
   for (Json name = json_first(features); name; name = json_next(name)) {
     for (size_t k = 0; k < sizeof FEATURES / sizeof *FEATURES; k++) {
-      if (json_is(name, FEATURES[k].name) && !has(&FEATURES[k])) {
+      if (!json_is(name, FEATURES[k].name)) continue;
+      if (!has(&FEATURES[k])) {
         return fail(NULL, TTF_LOAD_ERROR, "The model uses instructions that this CPU lacks (%s). Compile it here, or "
                     "for a portable target such as 'x86-64-v2'.", FEATURES[k].name);
+      }
+      if (!is_granted(&FEATURES[k])) {
+        return fail(NULL, TTF_LOAD_ERROR, "The model uses AMX, which Linux refuses this process: a sandbox forbids it, or "
+                    "a signal stack is too small for it. Compile it with arch='icelake-server'.");
       }
     }
   }
