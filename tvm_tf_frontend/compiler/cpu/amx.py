@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from ...symbolic import algebra as ix
+from ...symbolic import dtypes
 from ...symbolic.algebra import Index
 from ..ir import nests, scalar
 from ..passes.fuse import FusedKernel
@@ -24,7 +25,7 @@ _TILE = VECTORS * _SIDE
 _SUMS, _LEFT, _RIGHT = ((0, 1), (2, 3)), (4, 5), (6, 7)
 _TERMS_IN_LANE = 4
 # With fewer, most of the unit idles and `vpdpbusd` is as fast.
-_FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_TERMS = 12, 16, 32
+_FEWEST_ROWS, _FEWEST_COLUMNS, _FEWEST_TERMS, _SHORTEST_STEP = 12, 16, 64, 32
 
 
 def step_for(depth: ix.Shape, columns: Index) -> int | None:
@@ -32,9 +33,9 @@ def step_for(depth: ix.Shape, columns: Index) -> int | None:
     runs, run = ix.product(depth[:-1]), depth[-1]
     if not (isinstance(runs, int) and isinstance(run, int) and isinstance(columns, int)):
         return None
-    if columns < _FEWEST_COLUMNS or run < _TERMS_IN_LANE:
+    if columns < _FEWEST_COLUMNS or run < _TERMS_IN_LANE or runs * run < _FEWEST_TERMS:
         return None
-    steps = range(_LINE, _FEWEST_TERMS - 1, -_TERMS_IN_LANE)
+    steps = range(_LINE, _SHORTEST_STEP - 1, -_TERMS_IN_LANE)
     return next((step for step in steps if runs * _padded(run) % step == 0), None)
 
 
@@ -91,6 +92,8 @@ class AmxSchedule(Schedule):
         self.prefetches = weight_bytes > machine.level2_bytes // 16
         fitting = (machine.level2_bytes // 4 if self.prefetches else 0) // (_TILE * self.pitch)
         self.block = even_part(self.tiles, min(max(fitting, 1), 8))
+        result_bytes = ix.estimate(gemm.size) * dtypes.item_size(gemm.dtype)
+        self.prefetches_result = result_bytes > machine.level2_bytes // 2 and len(gemm.depth) == 1
         is_wide = weight_bytes > ix.estimate(gemm.inputs[0].size, 1)
         self.by_panels = is_wide and self.panels != 1 and not by_rows
         self.tasks = self.panels if self.by_panels else self.tiles
@@ -186,6 +189,8 @@ class AmxSchedule(Schedule):
             count = _TILE if is_full else rest
             pieces = [(at, code.lanes(_SIDE, min(_SIDE, count - at))) for at in range(0, count, _SIDE)]
             for row, place in self._places(tile):
+                for at in range(0, count * self.prefetches_result, _SIDE):  # what the next tile will need
+                    self.epilogue.prefetch(code, (*place[:-1], place[-1] + _TILE, panel * _TILE + at))
                 self.epilogue.store(code, [self._results(row, place, panel, *piece) for piece in pieces])
 
     def _results(self, row: Index, place: ix.Shape, panel: Index, at: int, lanes: Lanes) -> Results:
