@@ -1,5 +1,7 @@
 """Hugging Face's `generate` on distilgpt2, which it downloads, beside TensorFlow with XLA and without."""
 
+from typing import Any
+
 import numpy as np
 
 from . import engines
@@ -44,7 +46,7 @@ def _workload() -> tuple[Workload, int]:
     ids = np.int32([AutoTokenizer.from_pretrained(MODEL)(PROMPT)["input_ids"]])
 
     @tf.function(input_signature=[tf.TensorSpec(ids.shape, tf.int32, "ids")])
-    def generate(ids: tf.Tensor) -> list[tf.Tensor]:
+    def generate(ids: Any) -> list[Any]:
         return [network.generate(ids, max_new_tokens=TOKENS, pad_token_id=network.config.eos_token_id)]
 
     return Workload(generate, {"ids": ids}), 4 * network.count_params()
