@@ -85,6 +85,11 @@ SWEEP = [
     case("MaxPoolGradWithArgmax", through_argmax, floats(2, 5, 4, 2)),
     gradient("MaxPoolGrad", floats(1, 7, 6, 2), ksize=K2, strides=K32, padding="VALID"),
     gradient("MaxPoolGrad", floats(1, 6, 5, 2), **EXPLICIT),
+    # Windows that span each pixel once, and then all but the last row.
+    gradient("MaxPoolGrad", ties(2, 7, 8, 3), ksize=K3, strides=K3),
+    gradient("AvgPoolGrad", floats(2, 7, 8, 3), ksize=K3, strides=K3),
+    gradient("MaxPool3DGrad", ties(1, 4, 5, 6, 2), ksize=[1, 2, 2, 2, 1], strides=[1, 2, 2, 2, 1]),
+    gradient("MaxPoolGrad", floats(1, 7, 6, 2), ksize=K2, strides=K2, padding="VALID"),
     gradient("MaxPoolGradV2", floats(1, 7, 6, 2), fixed(K32), fixed(K2)),
     gradient("MaxPool3DGrad", ties(1, 5, 4, 6, 2), ksize=CUBE, strides=CUBE_STEPS),
     gradient("AvgPoolGrad", floats(1, 7, 6, 2), ksize=K2, strides=K32, padding="VALID"),

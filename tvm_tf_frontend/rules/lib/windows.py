@@ -177,6 +177,9 @@ def population(window: Window, at: Sequence[Any]) -> Any:
 
 def sum_over_windows(window: Window, position: Sequence[Any], dtype: str, term: Callable[..., Any]) -> Any:
     """Inside a kernel: the sum of `term(*at)` over the windows that span a position of the input."""
+    if all(map(_tiles, window)):  # there is just one, and a kernel without a loop can be fused
+        only = term(*((i + axis.before) // axis.stride for axis, i in zip(window, position, strict=True)))
+        return maths.where(only == 0, maths.scalar(0, dtype), only)  # a sum is never -0
     ranges = [
         (
             maths.maximum((i + axis.before - axis.span) // axis.stride + 1, 0),
@@ -185,6 +188,12 @@ def sum_over_windows(window: Window, position: Sequence[Any], dtype: str, term: 
         for axis, i in zip(window, position, strict=True)
     ]
     return _fold_ranges(ranges, maths.scalar(0, dtype), lambda total, *at: total + term(*at))
+
+
+def _tiles(axis: Slide) -> bool:
+    """Whether the windows are known to span each position once."""
+    is_known = dims.is_static([axis.size, axis.span, axis.stride, axis.before, axis.count])
+    return is_known and axis.span == axis.stride and axis.count * axis.stride >= axis.before + axis.size
 
 
 def _fold_ranges(ranges: Sequence[tuple[Any, Any]], initial: Any, step: Callable[..., Any]) -> Any:
