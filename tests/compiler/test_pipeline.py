@@ -1,5 +1,7 @@
 """Any Relax module builds: what the graph cannot express is left to TVM, in its place."""
 
+import weakref
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -16,6 +18,18 @@ X = random(np.random.default_rng(0), (5, 12))
 
 def compiled(mod):
     return load(ttf.build(mod))
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_dead_arrays_are_freed_before_large_weights_are_packed(monkeypatch, is_large):
+    monkeypatch.setattr(compiler.pipeline, "_WORTH_COLLECTING", X.size + (not is_large))
+    with compiler.pipeline.without_collecting():
+        cycle = [X.copy()]
+        cycle.append(cycle)
+        array = weakref.ref(cycle[0])
+        del cycle
+        run(lambda emit, x: op.add(x, const(X)), [X])
+        assert (array() is None) == is_large
 
 
 def test_operators_without_a_generator():

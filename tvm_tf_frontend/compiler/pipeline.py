@@ -4,6 +4,7 @@ import difflib
 import gc
 import json
 import logging
+import math
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -38,6 +39,8 @@ from .target import resolve_target
 from .vm import pipeline as vm
 
 _log = logging.getLogger("tvm_tf_frontend.compiler")
+# In elements of constants. A collection takes a fifth of a second.
+_WORTH_COLLECTING = 1 << 26
 
 
 @contextmanager
@@ -70,6 +73,7 @@ def compile_module(
 ) -> Library:
     prepare(target)
     _check_names(mod, options.keep_float)
+    _free_copied_weights(mod)
     ranges = None if calibration is None else _calibrate(mod, interface, options, calibration)
     try:
         library = _native(mod, interface, target, quantiser := Quantiser(options, ranges))
@@ -115,6 +119,13 @@ def _probed(mod: tvm.IRModule, interface: Interface, probe: Quantiser) -> Librar
 
 def _needs_native(reason: NeedsTheVm) -> BuildError:
     return BuildError(f"Calibration needs native code, but {reason}. Without `calibration`, int8 needs none.")
+
+
+def _free_copied_weights(mod: tvm.IRModule) -> None:
+    """The arrays that the constants were copied from are in dead cycles, which nothing else would collect."""
+    values = (x.value for x in mentioned(mod.functions.values(), tvm.ir.GenericConst))
+    if sum(math.prod(x.shape) for x in values if isinstance(x, tvm.runtime.Tensor)) >= _WORTH_COLLECTING:
+        gc.collect()
 
 
 def _check_names(mod: tvm.IRModule, scopes: Sequence[str]) -> None:
