@@ -12,7 +12,6 @@ from .scalar import (
     Complex,
     Scalar,
     absolute,
-    active_kernel,
     call,
     is_nan,
     maximum,
@@ -101,8 +100,11 @@ def round_to(x: Scalar, dtype: str) -> Scalar:
     """Drop the precision that `dtype` lacks. Halves are otherwise rounded only when stored."""
     if dtype not in dtypes.HALVES:
         return x
-    active_kernel.get().casts_bfloat16 |= dtype == "bfloat16"
-    return Scalar(tirx.Cast("float32", tirx.Cast(dtype, x.expr)), x)
+    if dtype == "float16":
+        return Scalar(tirx.Cast("float32", tirx.Cast(dtype, x.expr)), x)
+    # To the nearest, and ties to even. Plain TVM would drop a cast to bfloat16 and back.
+    bits = reinterpret(x, "uint32")
+    return where(is_nan(x), x, reinterpret((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16, "float32"))
 
 
 def reinterpret(x: Scalar, dtype: str) -> Scalar:

@@ -154,7 +154,13 @@ def sqrt_grad(b: Builder, y: Tensor, dy: Tensor) -> Tensor:
 
 @rule("RsqrtGrad")
 def rsqrt_grad(b: Builder, y: Tensor, dy: Tensor) -> Tensor:
-    return _singular_gradient(b, y, dy, lambda value: -0.5 * value * value * value)
+    """In halves, TensorFlow rounds each of its three products, which adds up to more than one rounding."""
+
+    def element(value: Any, d: Any) -> Any:
+        first, second = (maths.round_to(x * value, y.dtype) for x in (d, value))
+        return maths.where(d == 0, 0, -0.5 * first * second)
+
+    return b.map(element, b.conjugate(y), b.reshape(dy, y.shape))
 
 
 @rule("ReciprocalGrad", "InvGrad")
