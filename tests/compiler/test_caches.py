@@ -136,6 +136,8 @@ def test_weights_for_a_prompt_and_for_each_token_are_stored_once(storage):
     ids = np.arange(1000, 0, -40, "int32")
     model = ttf.compile(traced(function, ids), weights=storage)
     assert snr(model(ids), function(ids)) > {None: 115, "int8": 35, "float16": 65}[storage]
+    # The target is named, since the padding of panels depends on it.
+    model = ttf.compile(traced(function, ids), "x86-64-v3", weights=storage)
     assert weight_bytes(model) < 1.05 * (table.size + mix.size) * np.dtype(storage or "float32").itemsize
 
 

@@ -165,7 +165,9 @@ def test_layers_run_band_by_band_on_any_number_of_threads(seed):
     assert_close(model(x), expected, 5e-6)
 
 
-def test_bands_serve_images_of_any_size(rng):
+def test_bands_serve_images_of_any_size(rng, monkeypatch):
+    # With a larger cache, images of the usual size need no bands.
+    monkeypatch.setattr("tvm_tf_frontend.compiler.cpu.machine._cache_sizes", lambda: {2: 1 << 20})
     wide, deep = random(rng, (3, 3, 3, 32)), random(rng, (5, 5, 1, 32))
 
     def function(emit, x):

@@ -18,7 +18,7 @@ FLOAT_BYTES = 4 * (200 * 256 + 256 * 256 + 256 * 128)
 def integer_products(kernels):
     """How many of the products have a left operand of integers."""
     integers = re.findall(r"(%\d+): u?int(?:8|16)\[", kernels)
-    return sum(left in integers for left in re.findall(r"= gemm_\d+\((%\d+)", kernels))
+    return sum(left in integers for left in re.findall(r"= (?:amx)?gemm_\d+\((%\d+)", kernels))
 
 
 def layers(dtype=None):

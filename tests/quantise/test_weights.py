@@ -64,7 +64,8 @@ def test_float16_precision_means_float16_weights():
     source = traced(lambda x: x @ FIRST, x)
     asked, meant = ttf.compile(source, precision="float16"), ttf.compile(source, weights="float16")
     np.testing.assert_array_equal(asked(x), meant(x))
-    assert weight_bytes(asked) < 0.51 * FIRST.nbytes
+    # The target is named, since the padding of panels depends on it.
+    assert weight_bytes(ttf.compile(source, "x86-64-v3", precision="float16")) < 0.51 * FIRST.nbytes
 
 
 @pytest.mark.parametrize(("storage", "value"), [("float16", 1e5), ("int8", np.inf), ("int4", np.nan)])
