@@ -124,6 +124,7 @@ def max_pool_with_argmax(
     include_batch_in_index: bool,
 ) -> list[Tensor]:
     x = _image(b, x, Layout())
+    b.require(x.size > 0, "the input must not be empty")
     largest, places = _winners(b, x, _window(b, x.shape, Layout(), ksize, strides, padding))
     image_size = dims.product(x.shape[1:]) if include_batch_in_index else 0
     flat = b.compute(places.shape, Targmax, lambda *i: i[0] * image_size + places[i] * x.shape[-1] + i[-1])
