@@ -46,6 +46,7 @@ CASES = [
     ),
     raw("InvertPermutation", x=i64([2, 0, 3, 1])),
     raw("UnravelIndex", indices=i32([22, 41, 0]), dims=i32([7, 2, 3])),
+    raw("GatherV2", params=floats(0, 0), indices=i32([0]), axis=1, label="unused-index"),
 ]
 
 MORE = [
@@ -70,6 +71,19 @@ MORE = [
     raw("InvertPermutation", x=i32([0, 0]), raises=True),
     raw("UnravelIndex", indices=i64(5), dims=[2, 3]),
     raw("UnravelIndex", indices=i32([6]), dims=[2, 3], raises=True),
+    raw("Gather", params=floats(3, 0), indices=i32([2**30, -1]), label="unused-index"),
+    case("GatherV2", lambda x: tf.gather(x, [7], axis=1), fixed(floats(0, 3)), label="unused-constant"),
+    raw("GatherV2", params=floats(0, 3), indices=[1, 7], axis=1, label="unused-constant-of-any-shape"),
+    raw(
+        "GatherV2",
+        params=floats(2, 0, 3),
+        indices=i32([[7], [7]]),
+        axis=2,
+        batch_dims=1,
+        label="unused-batch",
+    ),
+    raw("GatherV2", params=floats(2, 3), indices=[1, 3], axis=1, raises=True),
+    raw("GatherV2", params=floats(2, 0), indices=i32([0]), axis=1, raises=True),
 ]
 
 test_op = table(CASES)

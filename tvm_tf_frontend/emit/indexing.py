@@ -31,16 +31,46 @@ _STRIP = 64
 _HUGE = 2**61
 
 
-def gather(b: Builder, params: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Tensor:
-    """TensorFlow's GatherV2. An index out of range is an error."""
+def gather(
+    b: Builder,
+    params: Tensor,
+    indices: Tensor,
+    axis: int = 0,
+    batch_dims: int = 0,
+    *,
+    check_unused: bool = True,
+) -> Tensor:
+    """TensorFlow's GatherV2. An index out of range is an error.
+
+    Unless `check_unused`, it is none where the other axes of `params` leave the result empty.
+    """
     b.require(axis < params.rank, f"params must have rank at least {axis + 1}")
     b.require(
         0 <= batch_dims <= min(axis, indices.rank),
         f"batch_dims {batch_dims} must not exceed the axis or the rank of the indices",
     )
     b.unify_shapes(params.shape[:batch_dims], indices.shape[:batch_dims], "batch dimensions must be equal")
-    b.require_in_range(indices, params.shape[axis])
+    others = [*params.shape[batch_dims:axis], *params.shape[axis + 1 :]]
+    unused = False if check_unused else dims.any_of(dims.equal(size, 0) for size in others)
+    _require_in_range_unless(b, unused, indices, params.shape[axis])
     return take(b, params, indices, axis, batch_dims)
+
+
+def _require_in_range_unless(b: Builder, unused: Dim, indices: Tensor, limit: Dim) -> None:
+    if dims.proves(unused) or 0 in indices.shape:
+        return
+    if not isinstance(unused, Sym):
+        b.require_in_range(indices, limit)
+        return
+    if indices.constant is not None:  # their extremes decide, which takes no kernel
+        indices = b.constant(np.array([indices.constant.min(), indices.constant.max()], "int64"))
+    passes = b.map(
+        lambda i: is_inside([i.astype("int64")], [limit]) | maths.scalar(unused, "bool"),
+        indices,
+        dtype="bool",
+        name="in_range",
+    )
+    b.require_all(passes, f"an index is not in [0, {'the size' if isinstance(limit, Sym) else limit})")
 
 
 def take(b: Builder, params: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Tensor:

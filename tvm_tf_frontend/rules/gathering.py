@@ -10,16 +10,17 @@ from ..symbolic import dtypes
 from .registry import rule
 
 
-@rule("Gather", limits="a bad index raises even if the result is empty")
+@rule("Gather")
 def gather(b: Builder, params: Tensor, indices: Tensor, *, validate_indices: bool) -> Tensor:
-    return indexing.gather(b, params, indices)  # TensorFlow validates them whatever the attribute says
+    # TensorFlow validates the indices whatever the attribute says.
+    return indexing.gather(b, params, indices, check_unused=False)
 
 
-@rule("GatherV2", limits="a bad index raises even if the result is empty")
+@rule("GatherV2")
 def gather_v2(b: Builder, params: Tensor, indices: Tensor, axis: Tensor, *, batch_dims: int) -> Tensor:
     along = b.axis(axis, params.rank)
     batch_dims += indices.rank * (batch_dims < 0)
-    return indexing.gather(b, params, indices, along, batch_dims)
+    return indexing.gather(b, params, indices, along, batch_dims, check_unused=False)
 
 
 def is_checked(bad_indices_policy: str) -> bool:
