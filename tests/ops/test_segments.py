@@ -17,6 +17,17 @@ def reduced_shape(x):
     return tf.ones(tf.dynamic_stitch([[0, 1, 2], [1]], [tf.shape(x), [1]]))
 
 
+def segment_v2(kind, data, ids, count, **options):
+    """These ops have kernels only under XLA."""
+    op = f"Segment{kind}V2"
+
+    @tf.function(jit_compile=True)
+    def build(data, ids, count):
+        return getattr(tf.raw_ops, op)(data=data, segment_ids=ids, num_segments=count)
+
+    return case(op, build, data, ids, i32(count), **options)
+
+
 CASES = [
     raw("SegmentSum", data=floats(5, 2, dtype="complex64"), segment_ids=SORTED),
     raw("SegmentProd", data=floats(5, 2), segment_ids=SORTED),
@@ -70,6 +81,7 @@ CASES = [
         value_range=f32([0.1, 1.1]),
         nbins=i32(10),
     ),
+    segment_v2("Sum", floats(5, 2), SORTED, 4),
 ]
 
 MORE = [
@@ -84,6 +96,15 @@ MORE = [
     raw("DenseBincount", input=ints(8, low=0), size=7, weights=ints(0), binary_output=True),
     raw("HistogramFixedWidth", values=ints(5, 6), value_range=[-4, 7], nbins=3),
     raw("HistogramFixedWidth", values=f32([nan]), value_range=[0.0, 1.0], nbins=3, raises=True),
+    segment_v2("Sum", floats(2, 2, dtype="complex64"), i64([[2, -1], [2**32, 2]]), 3, label="any-ids"),
+    segment_v2("Sum", floats(0, 2), ints(0), 2, label="empty"),
+    segment_v2("Sum", floats(4), SORTED, 5, raises=True),
+    segment_v2("Prod", ints(5, 2), SORTED, 6),
+    segment_v2("Prod", floats(5), SORTED, 0, raises=True),
+    segment_v2("Prod", floats(0), ints(0), 0, label="no-segments"),
+    *(segment_v2(kind, f32([*SPECIAL, nan]), i32([*SORTED, 5]), 7) for kind in ("Max", "Min")),
+    segment_v2("Max", ints(5, dtype="int8"), SORTED, 5),
+    segment_v2("Min", floats(5, dtype="float16"), SORTED, 5),
 ]
 
 test_op = table(CASES)

@@ -22,6 +22,12 @@ def _require_prefix(b: Builder, data: Tensor, ids: Tensor) -> None:
     b.unify_shapes(data.shape[: ids.rank], ids.shape, "the data's shape must start with that of the ids")
 
 
+def _empty_segment(kind: str, dtype: str) -> Any:
+    """What a segment with no rows gives, where the number of segments is an operand."""
+    low, high = dtypes.finite_extremes(dtype)
+    return {"sum": 0, "prod": 1, "max": low, "min": high}[kind]
+
+
 def unsorted_segment(kind: str, b: Builder, data: Tensor, ids: Tensor, num_segments: Tensor) -> Tensor:
     _require_prefix(b, data, ids)
     count = b.size(b.integer(num_segments))
@@ -29,8 +35,18 @@ def unsorted_segment(kind: str, b: Builder, data: Tensor, ids: Tensor, num_segme
     b.require_all(
         b.map(lambda i: i.astype("int64") < count, ids, dtype="bool"), "a segment id is out of range"
     )
-    low, high = dtypes.finite_extremes(data.dtype)
-    return _reduce_rows(b, kind, data, ids, count, {"sum": 0, "prod": 1, "max": low, "min": high}[kind])
+    return _reduce_rows(b, kind, data, ids, count, _empty_segment(kind, data.dtype))
+
+
+def segment_v2(kind: str, b: Builder, data: Tensor, ids: Tensor, num_segments: Tensor) -> Tensor:
+    """Only XLA has a kernel. It takes ids in any order and drops bad ones. Its max and min skip NaN."""
+    _require_prefix(b, data, ids)
+    b.require_rank(num_segments, 0, what="num_segments")
+    count, start = b.size(b.integer(num_segments)), _empty_segment(kind, data.dtype)
+    b.require(dims.any_of([count > 0, dims.equal(ids.size, 0)]), "there are ids, but no segments")
+    if kind in ("max", "min") and data.dtype in dtypes.FLOATS:
+        data = b.map(lambda value: maths.where(maths.is_nan(value), start, value), data, name="drop_nan")
+    return _reduce_rows(b, kind, data, ids, count, start)
 
 
 def _count_sorted(b: Builder, ids: Tensor) -> Dim:
@@ -112,6 +128,7 @@ def sparse_segment_grad_v2(
 
 for _name in ("Sum", "Prod", "Max", "Min"):
     rule(f"UnsortedSegment{_name}")(partial(unsorted_segment, _name.lower()))
+    rule(f"Segment{_name}V2")(partial(segment_v2, _name.lower()))
 for _name in ("Sum", "Prod", "Max", "Min", "Mean"):
     rule(f"Segment{_name}")(partial(segment, _name.lower()))
 for _name in ("Sum", "Mean", "SqrtN"):
