@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from .harness import fixed, floats, ints, raw, seed, table
+from .sweeps import random_indices, spoiled, sweep
 
 seed(__name__)
 f32, i32, i64 = np.float32, np.int32, np.int64
@@ -16,6 +18,18 @@ def matmul(dense, indices=SHUFFLED, **options):
     return raw(
         "SparseTensorDenseMatMul", a_indices=indices, a_values=values, a_shape=SHAPE.value, b=dense, **options
     )
+
+
+def split(axis, parts, indices=SHUFFLED, shape=SHAPE.value, dtype="float32", **options):
+    values = floats(len(indices), dtype=dtype)
+    return raw(
+        "SparseSplit", split_dim=axis, indices=indices, values=values, shape=shape, num_split=parts, **options
+    )
+
+
+def slice_grad(sliced, indices=ORDERED, dtype="float32", **options):
+    operands = {"input_indices": indices, "input_start": i64([0, 1]), "output_indices": sliced}
+    return raw("SparseSliceGrad", backprop_val_grad=floats(len(sliced), dtype=dtype), **operands, **options)
 
 
 CASES = [
@@ -115,7 +129,36 @@ MORE = [
     matmul(floats(3, 5, dtype="complex64"), adjoint_a=True, adjoint_b=True),
     matmul(floats(4, 3), NONE, label="empty"),
     matmul(floats(4, 3), i64([[5, 0]]), raises=True),
+    split(0, 3),
+    split(i64(-1), 2, dtype="complex64"),
+    split(1, 1, NONE, label="empty"),
+    split(1, 5, raises=True),
+    split(i64(2), 2, raises=True),
+    split(0, 2, shape=i64([5, 3]), raises=True),
+    slice_grad(i64([[0, 0], [3, 1]])),
+    slice_grad(i64([[0, 2]]), dtype="complex64"),
+    slice_grad(NONE, label="empty-slice"),
+    slice_grad(NONE, NONE, label="empty"),
+    slice_grad(i64([[3, 1], [0, 0]]), raises=True),
 ]
 
 test_op = table(CASES)
 test_more = pytest.mark.slow(table(MORE))
+
+
+@pytest.mark.slow
+def test_random_splits_and_slice_gradients_of_any_rank():
+    def build(indices, values, shape, axis, start):
+        parts = {"indices": indices, "values": values, "shape": shape}
+        sliced = tf.raw_ops.SparseSlice(**parts, start=start, size=start + 2).output_values
+        return tf.raw_ops.SparseSplit(split_dim=axis, **parts, num_split=3), tf.gradients(
+            sliced, values, sliced
+        )
+
+    def sample(shape):
+        indices, rank = rng.permutation(random_indices(rng, shape)), len(shape)
+        axis = spoiled(rng, np.asarray(rng.integers(-rank, rank)))
+        return spoiled(rng, indices), rng.normal(size=len(indices)), shape, axis, rng.integers(0, 3, rank)
+
+    rng = np.random.default_rng(0)
+    sweep(build, (sample(rng.integers(2, 9, rng.integers(1, 4))) for _ in range(300)))

@@ -9,25 +9,12 @@ from typing import Any
 from ..emit import Builder, Dim, Tensor, dims, indexing, kernel, maths, operands, sorting
 from ..emit.movement import broadcast_element, replaced
 from ..emit.scan import scan
+from .lib import sparse
 from .registry import rule
-
-_KNOWN_RANK = "the length of the dense shape, or the width of the indices, must be known"
-
-
-def _require_entries(b: Builder, indices: Tensor, values: Tensor, shape: Tensor) -> None:
-    b.require_rank(values, 1, what="the values")
-    b.require_rank(shape, 1, what="the dense shape")
-    b.unify_shapes(indices.shape, [values.size, shape.size], "there must be one whole index for each value")
+from .segments import dynamic_partition
 
 
-def _dense_shape(b: Builder, indices: Tensor, values: Tensor, shape: Tensor) -> list[Dim]:
-    """Checks that the three parts agree. The sizes may be too large for a dense tensor."""
-    _require_entries(b, indices, values, shape)
-    rank = b.unify(shape.size, indices.shape[1])
-    return [b.size(size) for size in b.ints(b.with_shape(shape, [rank]))]
-
-
-@rule("SparseToDense", limits=_KNOWN_RANK)
+@rule("SparseToDense", limits=sparse.KNOWN_RANK)
 def sparse_to_dense(
     b: Builder, indices: Tensor, shape: Tensor, values: Tensor, default: Tensor, *, validate_indices: bool
 ) -> Tensor:
@@ -37,7 +24,7 @@ def sparse_to_dense(
         indices = b.reshape(indices, [indices.size, 1])
     if values.rank == 0:
         values = b.broadcast_to(values, indices.shape[:1])
-    sizes = operands.sizes(b, _dense_shape(b, indices, values, shape))
+    sizes = operands.sizes(b, sparse.dense_shape(b, indices, values, shape))
     indexing.require_inside(b, indices, sizes)
     flat = indexing.flat_positions(b, indices, sizes)
     if validate_indices:
@@ -113,7 +100,7 @@ def _fill_empty_rows(
 def sparse_fill_empty_rows(
     b: Builder, indices: Tensor, values: Tensor, shape: Tensor, default: Tensor
 ) -> list[Tensor]:
-    _require_entries(b, indices, values, shape)
+    sparse.require_entries(b, indices, values, shape)
     b.require(shape.size > 0, "the dense shape must not be empty")
     return _fill_empty_rows(b, indices, values, b.size(b.integer(b.row(shape, 0))), default)
 
@@ -140,7 +127,9 @@ def fill_empty_rows_grad(b: Builder, positions: Tensor, grad: Tensor) -> list[Te
 def sparse_tensor_dense_add(
     b: Builder, indices: Tensor, values: Tensor, shape: Tensor, dense: Tensor
 ) -> Tensor:
-    sizes = _dense_shape(b, indices, values, b.with_shape(shape, [dense.rank], "the ranks must be equal"))
+    sizes = sparse.dense_shape(
+        b, indices, values, b.with_shape(shape, [dense.rank], "the ranks must be equal")
+    )
     b.unify_shapes(sizes, dense.shape)
     return indexing.scatter_nd(b, "add", dense, indices, values)
 
@@ -157,7 +146,7 @@ def sparse_tensor_dense_mat_mul(
     adjoint_b: bool,
 ) -> Tensor:
     b.require_rank(dense, 2, what="b")
-    sizes = _dense_shape(b, indices, values, b.with_shape(shape, [2], "a must be a matrix"))
+    sizes = sparse.dense_shape(b, indices, values, b.with_shape(shape, [2], "a must be a matrix"))
     rows, columns = b.row(indices, int(adjoint_a), axis=1), b.row(indices, int(not adjoint_a), axis=1)
     height, depth = reversed(sizes) if adjoint_a else sizes
     left = b.widen(b.conjugate(values) if adjoint_a else values)
@@ -172,7 +161,7 @@ def sparse_tensor_dense_mat_mul(
 
 @rule("SparseReorder")
 def sparse_reorder(b: Builder, indices: Tensor, values: Tensor, shape: Tensor) -> list[Tensor]:
-    _require_entries(b, indices, values, shape)
+    sparse.require_entries(b, indices, values, shape)
     order = sorting.argsort_rows(b, indices)
     return [indexing.take(b, indices, order), indexing.take(b, values, order)]
 
@@ -181,7 +170,7 @@ def sparse_reorder(b: Builder, indices: Tensor, values: Tensor, shape: Tensor) -
 def sparse_slice(
     b: Builder, indices: Tensor, values: Tensor, shape: Tensor, start: Tensor, size: Tensor
 ) -> list[Tensor]:
-    _require_entries(b, indices, values, shape)
+    sparse.require_entries(b, indices, values, shape)
     start, size = (b.with_shape(x, shape.shape, "start and size must match the rank") for x in (start, size))
     moved = b.subtract(b.with_shape(indices, [None, shape.size]), start)
     inside = b.map(lambda i, n: (i >= 0) & (i < n), moved, size, dtype="bool")
@@ -192,11 +181,65 @@ def sparse_slice(
     return [indexing.take(b, moved, kept), indexing.take(b, values, kept), sliced]
 
 
-@rule("SparseConcat", limits=_KNOWN_RANK)
+@rule("SparseSliceGrad")
+def sparse_slice_grad(b: Builder, grad: Tensor, indices: Tensor, start: Tensor, sliced: Tensor) -> Tensor:
+    """The slice's entries are matched with the input's in one pass, so they must be in the same order."""
+    sparse.require_entries(b, sliced, grad, start)
+    count, _ = b.unify_shapes(indices.shape, [None, start.size], "the indices must match the rank")
+    wanted = b.compute(sliced.shape, "int64", lambda j, axis: sliced[j, axis] + start[axis], name="shift")
+    with b.kernel("match_entries") as k:
+        out, all_matched = k.output([count], grad.dtype), k.output([], "bool")
+        matched = kernel.Local(0)
+        with kernel.loop(count) as i:
+            out[i], j = 0, matched.value
+            with kernel.when(j < grad.size), kernel.when(sparse.compare(indices, i, wanted, j) == 0):
+                out[i], matched.value = grad[j], j + 1
+        all_matched[()] = matched.value == grad.size
+    b.require_all(all_matched.tensor, "the output's indices must be among the input's, in the same order")
+    return out.tensor
+
+
+@rule("SparseSplit", limits="an axis of 2^31 or more raises, where TensorFlow's indices wrap")
+def sparse_split(
+    b: Builder, split_dim: Tensor, indices: Tensor, values: Tensor, shape: Tensor, *, num_split: int
+) -> list[Tensor]:
+    sparse.require_entries(b, indices, values, shape)
+    sparse.require_shape(b, shape)
+    sparse.require_inside(b, indices, shape)
+    b.require_rank(split_dim, 0, what="the axis")
+    given, rank = b.integer(split_dim), shape.size
+    b.require((given >= -rank) & (given < rank), "the axis is out of range")
+    axis = b.size(dims.select(given < 0, given + rank, given))
+    length = b.size(b.integer(b.row(shape, axis)))
+    b.require(length >= num_split, "num_split must not exceed the size of the axis")
+    b.require(length < 2**31, "an axis of 2^31 or more cannot be split")
+    # The first `longer` parts have one position more than the others.
+    short, longer = length // num_split, length % num_split
+
+    def part_of(i: Any) -> Any:
+        at = indices[i, axis]
+        return maths.where(at < longer * (short + 1), at // (short + 1), (at - longer) // short)
+
+    parts = b.compute(values.shape, "int64", part_of, name="parts")
+
+    def within_part(i: Any, j: Any) -> Any:
+        return indices[i, j] - maths.where(j == axis, parts[i] * short + maths.minimum(parts[i], longer), 0)
+
+    def shape_of(part: int) -> Tensor:
+        size = dims.select(part < longer, short + 1, short)
+        return b.compute(shape.shape, "int64", lambda j: maths.where(j == axis, size, shape[j]))
+
+    moved = b.compute(indices.shape, "int64", within_part)
+    members = dynamic_partition(b, indexing.iota(b, values.size), parts, num_partitions=num_split)
+    taken = [indexing.take(b, x, entries) for x in (moved, values) for entries in members]
+    return [*taken, *map(shape_of, range(num_split))]
+
+
+@rule("SparseConcat", limits=sparse.KNOWN_RANK)
 def sparse_concat(
     b: Builder, indices: list[Tensor], values: list[Tensor], shapes: list[Tensor], *, concat_dim: int
 ) -> list[Tensor]:
-    sizes = list(map(partial(_dense_shape, b), indices, values, shapes))
+    sizes = list(map(partial(sparse.dense_shape, b), indices, values, shapes))
     axis = b.axis(concat_dim, len(sizes[0]))
     for other in sizes[1:]:
         b.unify_shapes(sizes[0], replaced(other, axis, None), "shapes must match off the axis")
@@ -217,7 +260,7 @@ def sparse_dense_cwise(
     shape: Tensor,
     dense: Tensor,
 ) -> Tensor:
-    sizes = _dense_shape(b, indices, values, shape)
+    sizes = sparse.dense_shape(b, indices, values, shape)
     b.unify_shapes(b.broadcast_shapes(sizes, dense.shape), sizes, "only the dense operand may broadcast")
     indexing.require_inside(b, indices, sizes)
     return b.compute(
@@ -229,19 +272,5 @@ def sparse_dense_cwise(
     )
 
 
-rule("SparseDenseCwiseAdd", limits=_KNOWN_RANK)(partial(sparse_dense_cwise, operator.add))
-rule("SparseDenseCwiseMul", limits=_KNOWN_RANK)(partial(sparse_dense_cwise, operator.mul))
-
-
-@rule("SparseReduceSum", limits=_KNOWN_RANK)
-def sparse_reduce_sum(
-    b: Builder, indices: Tensor, values: Tensor, shape: Tensor, axes: Tensor, *, keep_dims: bool
-) -> Tensor:
-    sizes = _dense_shape(b, indices, values, shape)
-    summed = b.axes(axes, len(sizes))
-    kept = operands.sizes(b, [1 if axis in summed else size for axis, size in enumerate(sizes)])
-    targets = b.multiply(
-        indices, b.constant([int(axis not in summed) for axis in range(len(sizes))], "int64")
-    )
-    sums = indexing.scatter_nd(b, "add", b.full(kept, 0, values.dtype), targets, values)
-    return sums if keep_dims else b.reshape(sums, [n for axis, n in enumerate(kept) if axis not in summed])
+rule("SparseDenseCwiseAdd", limits=sparse.KNOWN_RANK)(partial(sparse_dense_cwise, operator.add))
+rule("SparseDenseCwiseMul", limits=sparse.KNOWN_RANK)(partial(sparse_dense_cwise, operator.mul))
