@@ -59,8 +59,20 @@ def dense_to_sparse(
 
 
 @rule("SparseToSparseSetOperation", limits=_UNVALIDATED)
-def sparse_to_sparse(b: Builder, *parts: Tensor, set_operation: str, validate_indices: bool) -> list[Tensor]:
-    x, y = (_from_sparse(b, *each, validate=validate_indices) for each in (parts[:3], parts[3:]))
+def sparse_to_sparse(
+    b: Builder,
+    x_indices: Tensor,
+    x_values: Tensor,
+    x_shape: Tensor,
+    y_indices: Tensor,
+    y_values: Tensor,
+    y_shape: Tensor,
+    *,
+    set_operation: str,
+    validate_indices: bool,
+) -> list[Tensor]:
+    x = _from_sparse(b, x_indices, x_values, x_shape, validate_indices)
+    y = _from_sparse(b, y_indices, y_values, y_shape, validate_indices)
     return _operate(b, set_operation, x, y)
 
 
