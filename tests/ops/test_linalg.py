@@ -2,8 +2,11 @@ import itertools
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
-from .harness import assert_same, floats, raw, seed, table
+import tvm_tf_frontend as ttf
+
+from .harness import assert_same, fixed, floats, raw, seed, table
 
 seed(__name__)
 
@@ -30,7 +33,18 @@ def same_triangle(ours, theirs):
     assert_same(ours, [np.tril(theirs[0])])
 
 
+def least_squares(matrix, columns=2, l2=0, **options):
+    rhs = floats(*matrix.shape[:-1], columns, dtype=matrix.dtype.name)
+    return raw("MatrixSolveLs", matrix=matrix, rhs=rhs, l2_regularizer=np.float64(l2), **options)
+
+
+def dependent(rows, columns, dtype="float32"):
+    """Of rank 2."""
+    return floats(rows, 2, dtype=dtype) @ floats(2, columns, dtype=dtype)
+
+
 CASES = [
+    raw("MatrixSolveLs", matrix=fixed(floats(5, 2)), rhs=fixed(floats(5, 1)), l2_regularizer=0.0),
     raw("Cholesky", input=definite(2, 5, 5)),
     raw(
         "Cholesky",
@@ -57,6 +71,23 @@ CASES = [
 ]
 
 SWEEP = [
+    least_squares(floats(2, 7, 3), l2=0.5),
+    least_squares(floats(3, 8, dtype="complex128")),
+    least_squares(np.float32([[1, 2], [np.nan, 3]]), label="not-finite"),
+    least_squares(SINGULAR, columns=0, label="empty"),
+    least_squares(np.float32([[1, 0], [2, 0]]), raises=True),
+    least_squares(floats(3, 2), l2=-1, raises=True),
+    raw("MatrixSolveLs", matrix=floats(3, 2), rhs=floats(2, 1), l2_regularizer=0, raises=True),
+    *(
+        least_squares(x, l2=5, fast=False)
+        for x in (
+            floats(2, 7, 3),
+            floats(3, 6, dtype="complex64"),
+            np.stack([dependent(6, 4), np.zeros((6, 4), "float32")]),
+            dependent(4, 5, "complex128"),
+            floats(3, 0),
+        )
+    ),
     raw("Cholesky", input=definite(3, 3, dtype="complex128")),
     raw("Lu", input=regular(2, 4, 4)),
     raw("MatrixInverse", input=regular(3, 3, dtype="complex64"), adjoint=True),
@@ -77,3 +108,11 @@ SWEEP = [
 
 test_op = table(CASES)
 test_sweep = pytest.mark.slow(table(SWEEP))
+
+
+@pytest.mark.slow
+def test_a_minimum_norm_solution_refuses_nan():
+    """TensorFlow mostly gives zeros."""
+    solve = tf.function(lambda x: tf.linalg.lstsq(x, x, fast=False), input_signature=[tf.TensorSpec([2, 2])])
+    with pytest.raises(ttf.Error, match="must be finite"):
+        ttf.compile(solve)(np.float32([[1, 2], [np.nan, 3]]))

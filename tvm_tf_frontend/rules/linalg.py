@@ -1,4 +1,4 @@
-"""Factorisations of batches of square matrices, and what follows from them."""
+"""Triangular factors of batches of matrices, and from them solutions, inverses and determinants."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +7,18 @@ import numpy as np
 
 from ..emit import Builder, Tensor, dims, kernel, maths
 from ..emit.kernel import Local, loop, when
-from ..emit.maths import Complex
 from ..symbolic import dtypes
-from .lib import complex_maths
+from .lib import complex_maths, householder
+from .lib.matrices import (
+    conjugate,
+    epsilon,
+    in_double,
+    magnitude,
+    real,
+    require_matrices,
+    smallest_normal,
+    square,
+)
 from .registry import rule
 
 # Columns of a right-hand side that one thread solves for together. LLVM would not vectorise a short strip.
@@ -29,39 +38,44 @@ class _Factors:
 @rule("Cholesky")
 def cholesky(b: Builder, matrices: Tensor) -> Tensor:
     """Reads only the lower triangle, and fills it with NaN if the matrix is not positive definite."""
-    x = _square(b, matrices)
+    return _cholesky(b, square(b, matrices))[0]
+
+
+def _cholesky(b: Builder, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The lower factor, and whether the matrix is positive definite."""
     *batch, size, _ = x.shape
     with b.kernel("cholesky", batch) as k:
         # The transpose, in which a finished column is subtracted from another along memory.
         out, at = k.output(x.shape, x.dtype), k.index
-        failed = Local(0, "int32")
+        is_definite, failed = k.output(batch, "bool"), Local(0, "int32")
         with loop(size) as j:
             with loop(size) as i:
                 out[*at, j, i] = maths.where(i < j, 0, x[*at, i, j])
             with loop(j) as n:
-                factor = _conjugate(out[*at, n, j])
+                factor = conjugate(out[*at, n, j])
                 with loop(size - j) as i:
                     out[*at, j, j + i] -= factor * out[*at, n, j + i]
-            square = _real(out[*at, j, j])
-            failed.value = maths.where(square <= 0, 1, failed.value)
-            out[*at, j, j] = pivot = Local(maths.sqrt(square)).value
+            diagonal = real(out[*at, j, j])
+            failed.value = maths.where(diagonal <= 0, 1, failed.value)
+            out[*at, j, j] = pivot = Local(maths.sqrt(diagonal)).value
             with loop(size - 1 - j) as i:
                 out[*at, j, j + 1 + i] /= pivot
         with when(failed.value > 0), loop(size) as j, loop(size - j) as i:
             out[*at, j, j + i] = complex(np.nan, np.nan) if x.dtype in dtypes.COMPLEX else np.nan
-    return b.move_axis(out.tensor, -1, -2)
+        is_definite[at] = failed.value == 0
+    return b.move_axis(out.tensor, -1, -2), is_definite.tensor
 
 
 @rule("Lu")
 def lu(b: Builder, matrices: Tensor, *, output_idx_type: str) -> list[Tensor]:
-    factors = _factorise(b, _square(b, matrices))
+    factors = _factorise(b, square(b, matrices))
     _require_invertible(b, factors)
     return [factors.both, b.cast(factors.order, output_idx_type)]
 
 
 @rule("MatrixInverse")
 def matrix_inverse(b: Builder, matrices: Tensor, *, adjoint: bool) -> Tensor:
-    x = b.widen(_square(b, matrices))
+    x = b.widen(square(b, matrices))
     factors = _factorise(b, b.adjoint(x) if adjoint else x)
     _require_invertible(b, factors)
     permutation = b.compute(x.shape, x.dtype, lambda *i: factors.order[i[:-1]] == i[-1])
@@ -70,7 +84,7 @@ def matrix_inverse(b: Builder, matrices: Tensor, *, adjoint: bool) -> Tensor:
 
 @rule("MatrixSolve")
 def matrix_solve(b: Builder, matrices: Tensor, rhs: Tensor, *, adjoint: bool) -> Tensor:
-    x = b.widen(_square(b, matrices))
+    x = b.widen(square(b, matrices))
     y = b.widen(b.with_shape(rhs, [*x.shape[:-1], None], "the right-hand side must have the matrices' rows"))
     factors = _factorise(b, b.adjoint(x) if adjoint else x)
     _require_invertible(b, factors, unless=dims.equal(y.size, 0))
@@ -82,13 +96,79 @@ def matrix_solve(b: Builder, matrices: Tensor, rhs: Tensor, *, adjoint: bool) ->
 def matrix_triangular_solve(
     b: Builder, matrices: Tensor, rhs: Tensor, *, lower: bool, adjoint: bool
 ) -> Tensor:
-    x = b.widen(_square(b, matrices))
+    x = b.widen(square(b, matrices))
     b.require(rhs.rank >= 2, "the right-hand side must have at least two axes")
     size = b.unify(x.shape[-1], rhs.shape[-2], "the right-hand side must have the matrices' rows")
     batch = b.broadcast_shapes(x.shape[:-2], rhs.shape[:-2])
     x = b.broadcast_to(b.adjoint(x) if adjoint else x, [*batch, size, size])
     y = b.broadcast_to(b.widen(rhs), [*batch, size, rhs.shape[-1]])
     return b.cast(_substitute(b, x, y, lower=lower != adjoint), rhs.dtype)
+
+
+@rule("MatrixSolveLs", limits="without `fast`, infinity or NaN in a matrix raises")
+def matrix_solve_ls(b: Builder, x: Tensor, rhs: Tensor, regulariser: Tensor, *, fast: bool) -> Tensor:
+    require_matrices(b, x)
+    *batch, rows, columns = x.shape
+    rhs = b.with_shape(rhs, [*batch, rows, None], "the right-hand side must have the matrices' rows")
+    b.require_rank(regulariser, 0, what="l2_regularizer")
+    b.require_all(b.map(lambda l2: l2 >= 0, regulariser, dtype="bool"), "l2_regularizer must not be negative")
+    if not fast:
+        return _minimum_norm_solution(b, x, rhs)
+    adjoint = b.adjoint(x)
+    (solution,) = b.branch(
+        rows >= columns,
+        lambda: [_solve_gramian(b, b.matmul(adjoint, x), regulariser, b.matmul(adjoint, rhs))],
+        lambda: [b.matmul(adjoint, _solve_gramian(b, b.matmul(x, adjoint), regulariser, rhs))],
+    )
+    return b.with_shape(solution, [*batch, columns, rhs.shape[-1]])
+
+
+def _solve_gramian(b: Builder, gramian: Tensor, regulariser: Tensor, rhs: Tensor) -> Tensor:
+    def regularised(*i: Any) -> Any:
+        return gramian[i] + maths.where(i[-2] == i[-1], regulariser[()], 0).astype(gramian.dtype)
+
+    lower, is_definite = _cholesky(b, b.compute(gramian.shape, gramian.dtype, regularised))
+    is_empty = dims.equal(rhs.size, 0)
+    b.require_all(
+        b.map(lambda fine: fine | maths.scalar(is_empty, "bool"), is_definite),
+        "a matrix is rank deficient or ill conditioned; set fast=False or a larger l2_regularizer",
+    )
+    return _substitute(b, b.adjoint(lower), _substitute(b, lower, rhs, lower=True), lower=False)
+
+
+def _minimum_norm_solution(b: Builder, matrices: Tensor, rhs: Tensor) -> Tensor:
+    """By a complete orthogonal decomposition: a pivoted QR, and then a QR of the rows within the rank."""
+    x = in_double(b, matrices)
+    b.require_all(
+        b.map(lambda z: maths.is_finite(magnitude(z)), x, dtype="bool"), "the matrices must be finite"
+    )
+    *batch, rows, columns = x.shape
+    size, width, tiny = b.size(dims.minimum(rows, columns)), rhs.shape[-1], smallest_normal(x.dtype)
+    first = householder.triangularise(b, x, tiny, pivoting=True)
+    tolerance = 4 * epsilon(matrices.dtype)  # times the size, this is Eigen's threshold
+
+    def is_within_rank(*i: Any) -> Any:
+        # Pivoting leaves the diagonal in descending order.
+        return magnitude(first.r[*i, i[-1]]) > magnitude(first.r[*i[:-1], 0, 0]) * tolerance * size
+
+    within = b.compute([*batch, size], "bool", is_within_rank)
+
+    def truncated_adjoint(source: Tensor, length: dims.Dim, *, diagonal: int = 0) -> Tensor:
+        def element(*index: Any) -> Any:
+            *at, i, j = index
+            return maths.where(within[*at, j], conjugate(source[*at, j, i]), maths.where(i == j, diagonal, 0))
+
+        return b.compute([*batch, length, size], x.dtype, element)
+
+    second = householder.triangularise(b, truncated_adjoint(first.r, columns), tiny)
+    projected = householder.multiply(b, first.q, in_double(b, rhs), adjoint=True)
+    reachable = b.compute(
+        [*batch, size, width], x.dtype, lambda *i: maths.where(within[i[:-1]], projected[i], 0)
+    )
+    solved = _substitute(b, truncated_adjoint(second.r, size, diagonal=1), reachable, lower=True)
+    shape = [*batch, columns, width]
+    pivoted = householder.multiply(b, second.q, b.compute(shape, x.dtype, lambda *i: solved.get(i, 0)))
+    return b.compute(shape, rhs.dtype, lambda *i: pivoted[*i[:-2], first.positions[i[:-1]], i[-1]])
 
 
 @rule("MatrixDeterminant")
@@ -104,10 +184,10 @@ def log_matrix_determinant(b: Builder, matrices: Tensor) -> list[Tensor]:
 
 def _log_determinant(b: Builder, matrices: Tensor) -> tuple[Tensor, Tensor]:
     """The sign, and the logarithm of the magnitude."""
-    factors = _factorise(b, b.widen(_square(b, matrices)))
+    factors = _factorise(b, b.widen(square(b, matrices)))
     pivots = _pivots(b, factors)
     signs = b.reduce("prod", b.map(complex_maths.sign, pivots), [-1])
-    logarithms = b.map(lambda pivot: maths.log(_magnitude(pivot).astype("float64")), pivots, dtype="float64")
+    logarithms = b.map(lambda pivot: maths.log(magnitude(pivot).astype("float64")), pivots, dtype="float64")
     return b.multiply(signs, factors.sign), b.reduce("sum", logarithms, [-1])
 
 
@@ -130,7 +210,7 @@ def _factorise(b: Builder, x: Tensor) -> _Factors:
 
             def larger(best: Any, n: Any) -> Any:
                 return maths.where(
-                    _magnitude(both[*at, i + n, i]) > _magnitude(both[*at, best, i]), i + n, best
+                    magnitude(both[*at, i + n, i]) > magnitude(both[*at, best, i]), i + n, best
                 )
 
             chosen = kernel.fold([size - i], i, larger)
@@ -185,21 +265,3 @@ def _pivots(b: Builder, factors: _Factors) -> Tensor:
 def _require_invertible(b: Builder, factors: _Factors, unless: dims.Dim = False) -> None:
     fine = b.map(lambda pivot: (pivot != 0) | maths.scalar(unless, "bool"), _pivots(b, factors), dtype="bool")
     b.require_all(fine, "a matrix is not invertible")
-
-
-def _square(b: Builder, x: Tensor) -> Tensor:
-    b.require(x.rank >= 2, f"the matrices must have at least two axes, but have shape {list(x.shape)}")
-    size = b.unify(x.shape[-2], x.shape[-1], "the matrices must be square")
-    return b.with_shape(x, [*x.shape[:-2], size, size])
-
-
-def _magnitude(x: Any) -> Any:
-    return complex_maths.absolute(x) if isinstance(x, Complex) else maths.absolute(x)
-
-
-def _conjugate(x: Any) -> Any:
-    return x.conjugate() if isinstance(x, Complex) else x
-
-
-def _real(x: Any) -> Any:
-    return x.real if isinstance(x, Complex) else x
