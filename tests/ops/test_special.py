@@ -2,12 +2,18 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from .harness import case, floats, raw, seed, table
+from .harness import TOLERANCE, case, floats, raw, seed, table
 from .numeric import EXTREMES
 
 seed(__name__)
 
 BESSEL = [f"Bessel{name}" for name in ("I0", "I1", "I0e", "I1e", "J0", "J1", "Y0", "Y1")]
+BESSEL_K = ["BesselK0", "BesselK0e", "BesselK1", "BesselK1e"]
+INTEGRALS = ["Dawsn", "Expint", "FresnelCos", "FresnelSin", "Spence"]
+# Both sides of each change of method, and far out.
+ARGUMENTS = np.concatenate(
+    [np.geomspace(1e-30, 1e30, 241), np.arange(0.03125, 95, 0.0625), [2, 2.5, 40, 36975]]
+)
 PROBABILITIES = np.array([0, 1, 0.5, 1e-300, 1e-20, 1e-3, 0.2, 0.26, 0.9, 0.9999, -0.3, -1, 1.5, np.nan])
 PARAMETERS = np.array([-1, 0, 0.01, 0.5, 1, 2, 7.5, 150, np.nan])
 
@@ -28,7 +34,15 @@ def beside_float64(op, x):
     )
 
 
+def relatively_same(ours, theirs):
+    """Also where a function decays. Only values near underflow are exempt."""
+    ((got,), (want,)) = ours, theirs
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    np.testing.assert_allclose(got, want, rtol=TOLERANCE[want.dtype.name], atol=np.finfo(want.dtype).tiny)
+
+
 CASES = [
+    *(raw(op, x=EXTREMES) for op in ("BesselK0", "BesselK1e", *INTEGRALS)),
     beside_float64("Erfinv", np.concatenate([TAILS, -TAILS])),
     beside_float64("Ndtri", TAILS),
     raw("Digamma", x=EXTREMES),
@@ -48,6 +62,17 @@ CASES = [
 ]
 
 SWEEP = [
+    *(
+        raw(
+            op,
+            x=np.concatenate([ARGUMENTS, -ARGUMENTS, EXTREMES]).astype(dtype),
+            label=dtype,
+            check=relatively_same,
+        )
+        for op in BESSEL_K + INTEGRALS
+        for dtype in ("float32", "float64")
+    ),
+    *(raw(op, x=np.float16([0, -1, 1e-3, 0.5, 2, 7, np.inf, np.nan]), label="float16") for op in BESSEL_K),
     *(raw(op, x=floats(20, low=0, high=1)) for op in ("Erfinv", "Ndtri")),
     raw("Polygamma", a=np.array([[0], [1], [2], [5], [1.5], [-1]]), x=np.array([-2.5, 0.1, 1, 30])),
     raw("Betainc", a=np.float32(2), b=floats(3, low=1), x=floats(3, low=0, high=1), label="scalar"),

@@ -5,7 +5,7 @@ from functools import partial, reduce
 from typing import Any
 
 from ..emit import Builder, Tensor, maths
-from .lib import special
+from .lib import integrals, special
 from .registry import rule
 
 
@@ -23,8 +23,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Polygamma": special.polygamma,
     "Igamma": special.igamma,
     "Igammac": special.igammac,
+    "Dawsn": integrals.dawson,
+    "Spence": integrals.spence,
     **{f"BesselI{order}": partial(_bessel_i, order) for order in (0, 1)},
     **{f"BesselI{order}e": partial(special.scaled_bessel_i, order) for order in (0, 1)},
+    **{f"BesselK{order}": partial(special.bessel_k, order) for order in (0, 1)},
+    **{f"BesselK{order}e": partial(special.bessel_k, order, scaled=True) for order in (0, 1)},
     **{f"BesselJ{order}": partial(maths.call, f"j{order}") for order in (0, 1)},
     **{f"BesselY{order}": partial(_bessel_y, order) for order in (0, 1)},
 }
@@ -49,6 +53,21 @@ def erfinv(b: Builder, x: Tensor) -> Tensor:
 @rule("Ndtri")
 def ndtri(b: Builder, x: Tensor) -> Tensor:
     return b.map(special.ndtri, x)
+
+
+@rule("Expint")
+def expint(b: Builder, x: Tensor) -> Tensor:
+    return b.map(integrals.exponential, x)
+
+
+@rule("FresnelCos")
+def fresnel_cos(b: Builder, x: Tensor) -> Tensor:
+    return b.map(lambda value: integrals.fresnel(value).real, x)
+
+
+@rule("FresnelSin")
+def fresnel_sin(b: Builder, x: Tensor) -> Tensor:
+    return b.map(lambda value: integrals.fresnel(value).imag, x)
 
 
 @rule("Betainc")

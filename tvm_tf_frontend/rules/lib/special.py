@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from statistics import NormalDist
 from typing import Any
 
@@ -19,7 +19,7 @@ _EPSILON = 2e-16
 _TINY = 1e-300
 _MOST_TERMS = 100_000
 # B2, B4, ...
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798)
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798)
 # From here up, the expansions in Bernoulli numbers reach full precision.
 _ASYMPTOTIC = 10
 
@@ -55,8 +55,8 @@ def _narrow_inverse_erf(y: Scalar, tail: Scalar) -> Scalar:
     """Its ratio to y is smooth in w = -log(1 - y²), and far out nearly the root of w."""
     w = -log(tail * (2 - tail))
     root = maths.sqrt(maths.maximum(w, 5))
-    central = maths.polynomial(w * 0.4 - 1, _fit(_central_ratio, 9))
-    outer = maths.polynomial(5.5 / root - 1.5, _fit(_outer_ratio, 10)) * root
+    central = maths.polynomial(w * 0.4 - 1, fit(_central_ratio, 9))
+    outer = maths.polynomial(5.5 / root - 1.5, fit(_outer_ratio, 10)) * root
     return y * where(tail == 0, math.inf, where(w < 5, central, outer))
 
 
@@ -75,7 +75,7 @@ def _outer_ratio(t: float) -> float:
 
 
 @cache
-def _fit(function: Callable[[float], float], degree: int) -> list[float]:
+def fit(function: Callable[[float], float], degree: int) -> list[float]:
     """A polynomial's coefficients on [-1, 1], highest power first."""
     series = np.polynomial.chebyshev.chebinterpolate(np.vectorize(function), degree)
     return np.polynomial.chebyshev.cheb2poly(series)[::-1].tolist()
@@ -84,7 +84,7 @@ def _fit(function: Callable[[float], float], degree: int) -> list[float]:
 def digamma(x: Scalar) -> Scalar:
     positive = where(x < 0, 1 - x, x)
     far = positive + _ASYMPTOTIC
-    weights = [number / (2 * k) for k, number in enumerate(_BERNOULLI, 1)]
+    weights = [number / (2 * k) for k, number in enumerate(BERNOULLI, 1)]
     value = log(far) - 0.5 / far - maths.polynomial(1 / (far * far), [*reversed(weights), 0])
     value = value - sum(1 / (positive + k) for k in range(_ASYMPTOTIC))
     fraction = x - maths.round_half_even(x)
@@ -99,7 +99,7 @@ def zeta(x: Scalar, q: Scalar) -> Scalar:
     head = kernel.sum_over([count], "float64", lambda k: call("pow", q + k, -x))
     far = q + count
     rising, correction = x / far, far / (x - 1) + 0.5
-    for k, number in enumerate(_BERNOULLI, 1):
+    for k, number in enumerate(BERNOULLI, 1):
         correction = correction + rising * (number / math.factorial(2 * k))
         rising = rising * (x + (2 * k - 1)) * (x + 2 * k) / (far * far)
     last = call("pow", far, -x)
@@ -128,7 +128,7 @@ def _gamma_share(a: Scalar, x: Scalar) -> tuple[Scalar, Scalar]:
     """The lower or the upper regularised incomplete gamma function, whichever converges faster."""
     is_lower, total = x < a + 1, Local(0, "float64")
     with kernel.when(is_lower):
-        total.value = _series(lambda k: x / (a + k)) / a
+        total.value = sum_series(lambda k: x / (a + k)) / a
     with kernel.otherwise():
         total.value = 1 / _continued_fraction(x + 1 - a, lambda k: (k * (a - k), x + 1 - a + 2 * k))
     share = where(x == math.inf, 0, total.value * exp(a * log(x) - x - call("lgamma", a)))
@@ -155,15 +155,39 @@ def scaled_bessel_i(order: int, x: Scalar) -> Scalar:
     """I(x) / exp(|x|), of order 0 or 1."""
     size, value = absolute(x), Local(0, "float64")
     with kernel.when(size < 20):
-        series = _series(lambda k: size * size / (4 * k * (k + order)))
+        series = sum_series(lambda k: size * size / (4 * k * (k + order)))
         value.value = series * exp(-size) * (size * 0.5 if order else 1)
     with kernel.otherwise():
-        series = _series(lambda k: ((2 * k - 1) * (2 * k - 1) - 4 * order) / (8 * k * size), most=40)
+        series = sum_series(lambda k: ((2 * k - 1) * (2 * k - 1) - 4 * order) / (8 * k * size), most=40)
         value.value = series / maths.sqrt(size * (2 * math.pi))
     return maths.copysign(value.value, x) if order else value.value
 
 
-def _series(ratio: Callable[[Scalar], Scalar], most: int = _MOST_TERMS) -> Scalar:
+def bessel_k(order: int, x: Scalar, *, scaled: bool = False) -> Scalar:
+    """K(x), of order 0 or 1. If `scaled`, times exp(x)."""
+    harmonic = [sum(1 / n for n in range(1, k + 1)) for k in range(16)]
+    weights = {k: 1 / (math.factorial(k) * math.factorial(k + order)) for k in reversed(range(14))}
+    offsets = [weight * (harmonic[k] + harmonic[k + order]) / 2 for k, weight in weights.items()]
+    quarter = x * x * 0.25
+    series = maths.polynomial(quarter, [*weights.values()]) * (log(x) + (np.euler_gamma - math.log(2)))
+    series = series - maths.polynomial(quarter, offsets)
+    near = 1 / x + x * 0.5 * series if order else -series
+    far = maths.polynomial(4 / x - 1, fit(_FAR_BESSEL_K[order], 22)) / maths.sqrt(x)
+    near, far = (near * exp(x), far) if scaled else (near, far * exp(-x))
+    return where(x <= 0, math.inf, where(x <= 2, near, far))  # TensorFlow gives infinity below 0 too
+
+
+def _far_bessel_k(order: int, t: float) -> float:
+    """K(x) exp(x) sqrt(x) at x = 4 / (t + 1): a Gaussian integral, by the trapezoidal rule."""
+    u = np.arange(-35, 36) * 0.2
+    ratio = u * u * (t + 1) / 4
+    return 0.2 * float(np.sum(np.exp(-u * u) * (1 + ratio) ** order / np.sqrt(2 + ratio)))
+
+
+_FAR_BESSEL_K = [partial(_far_bessel_k, order) for order in (0, 1)]
+
+
+def sum_series(ratio: Callable[[Scalar], Scalar], most: int = _MOST_TERMS) -> Scalar:
     """1 + r(1) + r(1) r(2) + ..."""
     total, term, k = (Local(1, "float64") for _ in range(3))
     with kernel.repeat_while(lambda: (absolute(term.value) > total.value * _EPSILON) & (k.value < most)):
