@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 
 from .harness import case, fixed, floats, ints, raw, seed, table
+from .numeric import values
 
 seed(__name__)
 
@@ -36,6 +37,17 @@ def crop(image, size, boxes=BOXES, box_ind=(0, 1, 1, 0), **options):
     return raw(
         "CropAndResize", image=image, boxes=boxes, box_ind=np.int32(box_ind), crop_size=size, **options
     )
+
+
+def crop_gradient(
+    of, size=(3, 4), boxes=BOXES, box_ind=(0, 1, 1, 0), image=(2, 5, 6, 2), dtype="float32", **options
+):
+    if of == "Image":
+        options |= {"image_size": fixed(image), "T": dtype}
+    else:
+        options["image"] = values(dtype, *image)
+    grads = floats(len(boxes), *size, 2)
+    return raw(f"CropAndResizeGrad{of}", grads=grads, boxes=boxes, box_ind=np.int32(box_ind), **options)
 
 
 def warp(images, interpolation, fill_mode, transforms=TRANSFORMS, op="ImageProjectiveTransformV3", **options):
@@ -89,6 +101,7 @@ CASES = [
     resize("ResizeArea", WITH_INFINITY, [4, 7], label="infinity"),
     crop(floats(2, 5, 6, 2), [3, 4], extrapolation_value=7.0),
     crop(floats(1, 5, 6, 2), [3, 4], raises=True),
+    *(crop_gradient(of) for of in ("Image", "Boxes")),
     warp(floats(2, 4, 5, 2), "BILINEAR", "REFLECT", TRANSFORMS[1:]),
     raw("RGBToHSV", images=COLOURS),
     raw("AdjustHue", images=COLOURS, delta=np.float32(-0.3)),
@@ -142,6 +155,28 @@ SWEEP = [
     raw("RGBToHSV", images=floats(4, 3, dtype="float64")),
     raw("AdjustHue", images=floats(2, 2, 4, 3, high=255), delta=np.float32(0.9), tolerance=2e-4),  # of 255
     raw("AdjustSaturation", images=floats(2, 4, 3), scale=np.float32(0.5)),
+    crop_gradient("Image", dtype="float16"),
+    crop_gradient("Image", dtype="float64", method="nearest"),
+    crop_gradient("Boxes", dtype="uint8"),
+    *(
+        crop_gradient(of, **options)
+        for of in ("Image", "Boxes")
+        for options in (
+            {"size": (1, 3)},
+            # The last bit decides whether the last row and column are inside.
+            {
+                "size": (14, 21),
+                "image": (1, 14, 27, 2),
+                "boxes": np.float32([[0, 0, 1, 1], [0.1, 0.3, 1, 1]]),
+                "box_ind": (0, 0),
+            },
+            {"boxes": BOXES[:0], "box_ind": ()},
+            {"box_ind": (0, 1, 2, 0), "raises": True},
+            {"image": (2, 5, 6, 3), "raises": True},
+            {"image": (2, 0, 6, 2), "raises": True},
+            {"size": (0, 3), "raises": True},
+        )
+    ),
 ]
 
 test_op = table(CASES)
