@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import tvm_tf_frontend as ttf
@@ -148,3 +149,18 @@ def test_a_generator_continues_from_call_to_call():
     model = ttf.compile(draws)
     for _ in range(3):
         assert_same(list(model()), [x.numpy() for x in draws()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("alg", [None, "auto_select"])
+def test_a_saved_generator_continues_from_its_saved_state(tmp_path, alg):
+    module, x = tf.Module(), floats(2, 3)
+    module.generator = tf.random.Generator.from_seed(1, alg=alg)
+    module.noisy = tf.function(
+        lambda x: x + module.generator.normal(tf.shape(x)), input_signature=[tf.TensorSpec([None, 3])]
+    )
+    module.noisy(x)
+    tf.saved_model.save(module, str(tmp_path), signatures=module.noisy)
+    model = ttf.compile(tmp_path)
+    for rows in (x, x[:1], x):
+        assert_same(tf.nest.flatten(model(rows)), [module.noisy(rows).numpy()])
