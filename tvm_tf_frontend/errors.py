@@ -40,3 +40,7 @@ CHECK_OPEN, CHECK_CLOSE = "<<", ">>"
 
 class OptionWarning(UserWarning):
     """An option does nothing, or less than was asked."""
+
+
+class GraphWarning(UserWarning):
+    """The graph is invalid, and has been converted as it was evidently meant."""
