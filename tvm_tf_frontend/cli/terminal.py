@@ -14,10 +14,11 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from ..errors import OptionWarning, UsageError
+from ..errors import GraphWarning, OptionWarning, UsageError
 from ..runtime.text import printable
 
 DEBUG = "TVM_TF_DEBUG"
+_WARNINGS = (OptionWarning, GraphWarning)
 
 # Says which long step has begun.
 Announce = Callable[[str], None]
@@ -52,9 +53,11 @@ def showing_warnings() -> Iterator[None]:
     show = warnings.showwarning
 
     def sort(message: Any, category: type[Warning], *rest: Any) -> None:
-        ours.append(str(message)) if issubclass(category, OptionWarning) else show(message, category, *rest)
+        ours.append(str(message)) if issubclass(category, _WARNINGS) else show(message, category, *rest)
 
-    with warnings.catch_warnings(action="always", category=OptionWarning):
+    with warnings.catch_warnings():
+        for category in _WARNINGS:
+            warnings.simplefilter("always", category)
         warnings.showwarning = sort  # type: ignore[assignment]
         try:
             yield

@@ -6,6 +6,7 @@ from .branches import lift_branches
 from .edit import by_name, map_subgraphs
 from .effects import drop_idle, pin_effects
 from .frames import lift_loops
+from .frozen import mend_frozen_writes
 from .functional import SPELLINGS, bypass_unchanged, from_tf2, label_arguments, respelt, with_distinct_loops
 from .gradients import keep_summed_axes
 from .inline import CALLS, inline_calls
@@ -23,7 +24,7 @@ def prepare(graph: Graph) -> Graph:
     """
     graph = prune(graph)
     check_limits(graph)
-    graph = prune_deeply(settle_refs(_flatten(_prune_lowered(graph), {})))
+    graph = prune_deeply(settle_refs(mend_frozen_writes(_flatten(_prune_lowered(graph), {}))))
     graph = label_arguments(with_distinct_loops(graph, set()))
     check_limits(graph)
     return graph

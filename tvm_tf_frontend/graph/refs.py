@@ -20,14 +20,21 @@ _WRITES = frozenset(
 )
 
 
-def _writes(op: str) -> bool:
+def writes_ref(op: str) -> bool:
     return op in _WRITES or op.startswith(("Apply", "SparseApply"))
+
+
+def is_write(node: Node) -> bool:
+    """Whether the node changes the variable, ref or resource, that is its first operand."""
+    return node.stateful and writes_ref(node.op.removeprefix("Resource").removesuffix("VariableOp"))
 
 
 def is_ref(nodes: Mapping[str, Node], ref: Ref) -> bool:
     """Whether the tensor may be a variable itself, whose value can change, rather than a value."""
     node = nodes[ref.node]
-    return node.op in VARIABLES or node.op == "RefIdentity" or (_writes(node.op) and node.op != "CountUpTo")
+    return (
+        node.op in VARIABLES or node.op == "RefIdentity" or (writes_ref(node.op) and node.op != "CountUpTo")
+    )
 
 
 def settle_refs(graph: Graph) -> Graph:
@@ -39,7 +46,7 @@ def settle_refs(graph: Graph) -> Graph:
     ops = {node.op for node in graph.walk()}
     if ops.isdisjoint({"RefIdentity", *VARIABLES}):
         return graph
-    return _settle(graph, set(), written=any(map(_writes, ops)))
+    return _settle(graph, set(), written=any(map(writes_ref, ops)))
 
 
 def _settle(graph: Graph, refs: set[Ref], written: bool) -> Graph:
