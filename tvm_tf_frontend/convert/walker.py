@@ -10,12 +10,14 @@ from ..emit.emitter import MayRaise
 from ..emit.values import TensorList, Value, Variable
 from ..errors import Error, GraphError
 from ..graph.ir import Graph, Node, Ref
+from ..graph.refs import is_write
 from ..rules import RULES, Rule
 from ..rules.basic import to_bool
 from ..tf import ops
 from .dilation import Dilations
 from .dispatch import convert_node, why_invalid
 from .invariants import Invariants
+from .ranks import OpenRanks
 from .unsupported import NoRule
 
 
@@ -26,10 +28,11 @@ class _Values:
         self._values: dict[Ref, Value] = {}
         self._uses = Counter([*(ref for node in graph.nodes.values() for ref in node.inputs), *graph.outputs])
 
-    def put(self, node: str, values: Sequence[Value]) -> None:
-        for port, value in enumerate(values):
-            if (ref := Ref(node, port)) in self._uses:
-                self._values[ref] = value
+    def put(self, node: str, values: Sequence[Value]) -> bool:
+        """Whether any of them will be used."""
+        used = {ref: value for port, value in enumerate(values) if (ref := Ref(node, port)) in self._uses}
+        self._values |= used
+        return bool(used)
 
     def take(self, refs: Sequence[Ref]) -> list[Value]:
         """A list is handed over, to be changed in place, only at its last use."""
@@ -49,21 +52,25 @@ class Walker:
         self.b, self.rules = b, rules
         self.invariants = Invariants(b)
         self.dilations = Dilations(b, self._apply_rule)
+        self.ranks = OpenRanks(b, self._convert)
 
     def run(self, graph: Graph, arguments: Sequence[Value]) -> list[Value]:
         values = _Values(graph)
         fed = dict(zip(graph.inputs, arguments, strict=True))
         for node in graph.nodes.values():
-            results = [fed[node.name]] if node.name in fed else self._convert(node, values.take(node.inputs))
+            is_fed = node.name in fed
+            results = [fed[node.name]] if is_fed else self.ranks.convert(node, values.take(node.inputs))
             self.invariants.name_sources(node, results)
-            values.put(node.name, results)
-        return [self._dereference(value) for value in values.take(graph.outputs)]
+            if not values.put(node.name, results) and results:
+                self.ranks.resolve(results[0])  # A node that is only waited for may still fail.
+        return [self._dereference(self.ranks.resolve(value)) for value in values.take(graph.outputs)]
 
     def _convert(self, node: Node, operands: list[Value]) -> list[Value]:
         with self.b.converting(node.name, node.op):
             try:
                 read = self._read_refs(node, operands)
                 results = self.invariants.hoist(node, read, lambda: self._dispatch(node, read))
+                self.invariants.name_sources(node, results)
                 # A second name for a list that will be used again would see it change.
                 return [self.b.own(x) if isinstance(x, TensorList) and x.shared else x for x in results]
             except (MayRaise, NoRule):
@@ -72,7 +79,7 @@ class Walker:
                 raise self._locate(error, node) from error.__cause__
             except Exception as error:
                 # A rule may take for granted what TensorFlow checks before it runs a kernel.
-                if reason := why_invalid(node, operands):
+                if reason := _why_unwritable(node, operands) or why_invalid(node, operands):
                     raise self._locate(GraphError(reason), node) from error
                 error.add_note(self.b.locate("this arose while it was converted"))
                 raise
@@ -145,6 +152,12 @@ class Walker:
             return to_bool(self.b, going)
 
         return self.b.while_loop(initial, condition, lambda *carried: self.run(body, [*carried, *invariants]))
+
+
+def _why_unwritable(node: Node, operands: Sequence[Value]) -> str | None:
+    if is_write(node) and isinstance(operands[0], Tensor):
+        return "it writes to a tensor that is not a variable; cut the graph elsewhere, or export it again"
+    return None
 
 
 def _shared(value: Value) -> Value:

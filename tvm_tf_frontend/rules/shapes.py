@@ -10,6 +10,8 @@ from ..emit.movement import replaced
 from .registry import rule
 
 _LARGEST_RANK = 8
+# convert/ranks.py then gives these rules operands whose sizes are known.
+_UNLESS_SETTLED = "unless a later op settles the rank"
 
 
 @rule("Shape")
@@ -32,7 +34,10 @@ def rank(b: Builder, x: Tensor) -> Tensor:
     return b.constant(x.rank, "int32")
 
 
-@rule("Reshape", limits=f"{operands.KNOWN_LENGTH}; with a -1, two unknown sizes must not both be 0")
+@rule(
+    "Reshape",
+    limits=f"{operands.KNOWN_LENGTH}, {_UNLESS_SETTLED}; with a -1, two unknown sizes must not both be 0",
+)
 def reshape(b: Builder, x: Tensor, shape: Tensor) -> Tensor:
     b.require_rank(shape, 0, 1, what="the shape")
     # No value depends on these, so the commonest use of Shape costs no check.
@@ -68,7 +73,7 @@ def expand_dims(b: Builder, x: Tensor, axis: Tensor) -> Tensor:
     return b.expand_dims(x, b.axis(axis, x.rank + 1))
 
 
-@rule("Squeeze", limits="without `axis`, a dimension that is unknown must not turn out to be 1")
+@rule("Squeeze", limits=f"without `axis`, an unknown dimension must not turn out to be 1, {_UNLESS_SETTLED}")
 def squeeze(b: Builder, x: Tensor, *, squeeze_dims: Sequence[int]) -> Tensor:
     axes = {b.axis(axis, x.rank) for axis in squeeze_dims}
     for axis in axes:
