@@ -120,7 +120,7 @@ def test_old_graphs_write_scalar_for_unknown():
     proto.versions.producer = 21
     node(proto, "matrix").attr["shape"].shape.Clear()
     assert decode(proto).nodes["count"].attrs["shape"] == Shape(None)
-    assert shapes(load(proto, outputs="a", allow_unknown_rank=True)) == {"matrix": None}
+    assert shapes(load(proto, outputs="a")) == {"matrix": (None, None)}
     assert shapes(load(proto, outputs="b")) == {"count": ()}
 
 

@@ -1,9 +1,10 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
-from tvm_tf_frontend.errors import LoadError, UnsupportedError, UsageError
+from tvm_tf_frontend.errors import LoadError, UsageError
 from tvm_tf_frontend.tf.load import load
 
 from .support import X, check, edit_keras_file, run, shapes
@@ -91,14 +92,21 @@ def test_a_custom_layer_is_named(tmp_path):
             load(tmp_path / f"model{extension}")
 
 
-@pytest.mark.parametrize("kind", ["ragged", "sparse"])
-def test_an_input_that_is_not_dense_is_refused(tmp_path, kind):
-    x = keras.Input([3], name="x", **{kind: True})
-    model = keras.Model({"x": x}, layers.Identity()(x))
+def test_a_sparse_input_is_fed_by_its_parts(tmp_path):
+    x = keras.Input([3], name="x", sparse=True)
+    model, fed = keras.Model({"x": x}, layers.Dense(2)(x)), tf.sparse.from_dense(X)
     model.save(tmp_path / "m.keras")
-    for source in (model, tmp_path / "m.keras", keras.Sequential([x, layers.Identity()])):
-        with pytest.raises(UnsupportedError, match=f"'x' is {kind}"):
-            load(source)
+    for source in (model, tmp_path / "m.keras"):
+        loaded = check(source, [fed.indices, fed.values, fed.dense_shape], model({"x": fed}))
+        assert loaded.input_names == ("x.indices", "x.values", "x.dense_shape")
+
+
+def test_a_ragged_input_and_output_go_by_their_parts():
+    x = keras.Input([None], name="x", ragged=True)
+    source = load(keras.Model(x, layers.Identity(name="y")(x)))
+    assert source.input_names == ("x.values", "x.row_splits")
+    assert source.output_names == ("y.values", "y.row_splits")
+    np.testing.assert_equal(run(source, X[0], [0, 2, 3]), [X[0], [0, 2, 3]])
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import tensorflow as tf
 import tf_keras
 from tf_keras import layers
 
-from tvm_tf_frontend.errors import LoadError, UnsupportedError
+from tvm_tf_frontend.errors import LoadError
 from tvm_tf_frontend.tf.load import load
 
 from .support import W, X, check, edit_keras_file, run
@@ -290,18 +290,17 @@ def test_an_edge_from_nowhere_is_refused(tmp_path, edge):
 
 
 @pytest.mark.parametrize("kind", ["ragged", "sparse"])
-def test_an_input_that_is_not_dense_is_refused(tmp_path, kind):
-    model = applied(layers.Layer(), [None], **{kind: True})
+def test_an_input_that_is_not_dense_is_fed_by_its_parts(tmp_path, kind):
+    if kind == "ragged":
+        model = applied(lambda x: tf.reduce_sum(x, 1), [None], ragged=True)
+        fed = tf.RaggedTensor.from_row_splits(X[0], [0, 2, 3])
+    else:
+        model, fed = applied(layers.Dense(2), sparse=True), tf.sparse.from_dense(X)
     for source in (model, saved(model, tmp_path)):
-        with pytest.raises(UnsupportedError, match=f"'x' is {kind}"):
-            load(source)
+        loaded = check(source, tf.nest.flatten(fed, expand_composites=True), model(fed))
+        assert "x.values" in loaded.input_names
 
 
-def test_a_ragged_input_can_be_given_in_parts():
-    model = applied(lambda x: tf.reduce_sum(x, 1), [None], ragged=True)
-
-    @tf.function(input_signature=[tf.TensorSpec([None]), tf.TensorSpec([None], "int64")])
-    def serve(values, row_splits):
-        return model(tf.RaggedTensor.from_row_splits(values, row_splits))
-
-    assert run(load(serve), X[0], [0, 2, 3]).tolist() == [-1, 3]
+def test_an_input_of_unknown_rank():
+    x = tf_keras.Input(type_spec=tf.TensorSpec(None), name="x")
+    check(tf_keras.Model(x, tf.matmul(x, W)), [X], X @ W)

@@ -24,6 +24,24 @@ if TYPE_CHECKING:
     from .profile import Profile
 
 
+class _Results(dict[str, Any]):
+    """Outputs by name. They can also be looked up by their aliases, which are not among the keys."""
+
+    aliases: Mapping[Any, str] = MappingProxyType({})
+
+    def __missing__(self, alias: str) -> Any:
+        return self[self.aliases[alias]]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(self.aliases.get(name, name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(self.aliases.get(name, name), default)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        return super().pop(self.aliases.get(name, name), *default)
+
+
 class Function:
     """One signature of a model."""
 
@@ -34,6 +52,12 @@ class Function:
         self._input_names = tuple(spec.name for spec in signature.inputs)
         self._only_input: Any = self._input_names[0] if len(self._input_names) == 1 else object()
         self._output_names = tuple(spec.name for spec in signature.outputs)
+        self._output_aliases = {
+            alias: spec.name
+            for spec in signature.outputs
+            for alias in spec.aliases
+            if alias not in self._output_names
+        }
         if not isinstance(engine, str):
             self._run = engine.runner(signature)
 
@@ -56,6 +80,10 @@ class Function:
         else:
             values = self._inputs.in_order((), {} if feeds is None else feeds)
         outputs = self._run(values) if timeout is None else self._run(values, _positive("timeout", timeout))
+        if self._output_aliases:
+            results = _Results(zip(self._output_names, outputs, strict=True))
+            results.aliases = self._output_aliases
+            return results
         if len(outputs) == 1:
             return {self._output_names[0]: outputs[0]}
         return dict(zip(self._output_names, outputs, strict=True))

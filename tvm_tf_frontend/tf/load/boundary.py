@@ -10,11 +10,10 @@ from typing import Any
 from ...errors import UsageError
 from ...graph.ir import Node, Ref, Shape
 from ..proto.decode import PLACEHOLDERS, parse_ref
-from .program import Signature
+from .program import NO_SIGNATURE, Signature
 
 # Ops that hand over the next batch of an input pipeline. What they return is an input of ours.
 FEEDERS = re.compile(r"IteratorGetNext(Sync)?|QueueDequeue(Many|UpTo)?(V2)?")
-_NO_SIGNATURE = Signature({}, {})
 
 
 class UnknownName(UsageError):
@@ -49,10 +48,11 @@ def choose_boundary(
     shape: Mapping[str, Any],
     default_outputs: Callable[[], Iterable[Ref]],
 ) -> Boundary:
-    signature = signature or _NO_SIGNATURE
+    signature = signature or NO_SIGNATURE
     if outputs is None:
         outputs = list(signature.outputs) or [str(ref) for ref in default_outputs()]
-    fetched = tuple(find_tensor(nodes, name, signature.outputs, "outputs") for name in outputs)
+    fetches = signature.fetches
+    fetched = tuple(find_tensor(nodes, name, fetches, "outputs") for name in outputs)
     given = _given_shapes(nodes, shape, signature)
     named = _named_inputs(nodes, signature.inputs if inputs is None else inputs, signature)
     if inputs is None:
@@ -140,8 +140,9 @@ def _given_shapes(
     nodes: Mapping[str, Node], shape: Mapping[str, Any], signature: Signature
 ) -> dict[Ref, Shape]:
     given: dict[Ref, Shape] = {}
+    feeds = signature.feeds
     for name, dims in shape.items():
-        ref, parsed = find_tensor(nodes, name, signature.inputs, "shape"), parse_shape(name, dims)
+        ref, parsed = find_tensor(nodes, name, feeds, "shape"), parse_shape(name, dims)
         if given.setdefault(ref, parsed) != parsed:
             raise UsageError(f"`shape` gives two different shapes for '{ref}'. Keep one.")
     return given
@@ -149,8 +150,9 @@ def _given_shapes(
 
 def _named_inputs(nodes: Mapping[str, Node], names: Iterable[str], signature: Signature) -> dict[Ref, str]:
     named: dict[Ref, str] = {}
+    feeds = signature.feeds
     for name in names:
-        ref = find_tensor(nodes, name, signature.inputs, "inputs")
+        ref = find_tensor(nodes, name, feeds, "inputs")
         if ref in named:
             raise UsageError(f"The inputs '{named[ref]}' and '{name}' are the same tensor. Name it once.")
         named[ref] = name
@@ -161,11 +163,14 @@ def _inputs(
     named: Mapping[Ref, str], given: Mapping[Ref, Shape], keys: Mapping[Ref, str], signature: Signature
 ) -> tuple[Input, ...]:
     taken = {parse_ref(name) for name in named.values()}
+    flat_names = set(signature.flat_inputs.values())
     inputs = []
     for ref, name in named.items():
-        spellings = [str(ref), *([keys[ref]] if ref in keys else [])]
-        aliases = tuple(dict.fromkeys(text for text in spellings if parse_ref(text) not in taken))
-        inputs.append(Input(name, ref, aliases, given.get(ref), signature.shapes.get(keys.get(ref, ""))))
+        key = keys.get(ref, "")
+        # A flat name wins over a tensor's, as a key does.
+        spellings = ["" if str(ref) in flat_names else str(ref), key, signature.flat_inputs.get(key, "")]
+        aliases = tuple(dict.fromkeys(text for text in spellings if text and parse_ref(text) not in taken))
+        inputs.append(Input(name, ref, aliases, given.get(ref), signature.shapes.get(key)))
     return tuple(inputs)
 
 

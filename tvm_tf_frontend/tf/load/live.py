@@ -19,6 +19,7 @@ from ..proto.decode import parse_ref
 from ..values import as_array, decode_shape, error_text
 from .boundary import parse_shape, suggest
 from .meta_graph import read_meta_graph
+from .parts import Leaf, leaves_of, part_names, with_part_names
 from .program import Program, Signature
 
 _TABLE_DTYPES = (tf.int64, tf.string, tf.int32, tf.float32, tf.float64, tf.bool)
@@ -75,6 +76,15 @@ def read_function(
         inputs=dict(zip(input_keys or _input_keys(arguments), (t.name for t in arguments), strict=True)),
         outputs=_outputs(function, output_keys),
         effects=tuple(operation.name for operation in graph.control_outputs),
+    )
+    parameters = [] if input_keys else leaves_of(function.structured_input_signature)
+    results = leaves_of(function.structured_outputs)
+    if len(output_keys) == len(results):
+        results = [Leaf(key, leaf.suffixes) for key, leaf in zip(output_keys, results, strict=True)]
+    signature = with_part_names(
+        signature,
+        part_names([*signature.inputs], parameters, _given_names(arguments)),
+        part_names([*signature.outputs], results),
     )
     variables = {id(variable.handle): variable for variable in function.variables}
     with context.eager_mode():
@@ -163,10 +173,13 @@ def _is_function(value: Any) -> bool:
     )
 
 
-def _input_keys(arguments: list[Any]) -> list[str]:
+def _given_names(arguments: list[Any]) -> list[str]:
     """The names that the user gave, which TensorFlow may have had to change for its placeholders."""
-    attrs = [tensor.op.node_def.attr for tensor in arguments]
-    names = [attr["_user_specified_name"].s.decode() for attr in attrs]
+    return [tensor.op.node_def.attr["_user_specified_name"].s.decode() for tensor in arguments]
+
+
+def _input_keys(arguments: list[Any]) -> list[str]:
+    names = _given_names(arguments)
     distinct = all(names) and len(set(names)) == len(names)
     return names if distinct else [tensor.op.name for tensor in arguments]
 

@@ -14,7 +14,8 @@ from ..proto.decode import parse_ref
 from ..values import decode_shape, decode_tensor
 from .checkpoint import Checkpoint
 from .folder import Folder
-from .object_graph import add_function_signatures
+from .object_graph import add_function_signatures, signature_parts
+from .parts import SPARSE, Leaf, part_names, saved_suffixes, with_part_names
 from .program import Program, Signature
 
 _INIT_SIGNATURE = "__saved_model_init_op"
@@ -28,7 +29,7 @@ def read_meta_graph(
     saved_model = format == "SavedModel" and folder is not None
     assets = _assets(meta, folder) if saved_model and folder else {}
     keys = [key for key in sorted(meta.signature_def) if not key.startswith("__saved_model_")]
-    signatures = {key: _signature(meta.signature_def[key]) for key in keys}
+    signatures = {key: _signature(meta, meta.signature_def[key]) for key in keys}
     if saved_model and folder and not signatures and meta.HasField("object_graph_def"):
         signatures = add_function_signatures(meta, Checkpoint(str(checkpoint)))
         if not signatures:
@@ -49,14 +50,24 @@ def read_meta_graph(
     )
 
 
-def _signature(proto: Any) -> Signature:
+def _signature(meta: Any, proto: Any) -> Signature:
     inputs, outputs = dict(_tensors(proto.inputs)), dict(_tensors(proto.outputs))
-    return Signature(
+    flat = Signature(
         inputs={key: info.name for key, info in inputs.items()},
         outputs={key: info.name for key, info in outputs.items()},
         shapes={key: decode_shape(i.tensor_shape) for key, i in inputs.items() if i.HasField("tensor_shape")},
         defaults={key: decode_tensor(value) for key, value in proto.defaults.items()},
     )
+    input_parts = _part_names(proto.inputs) or signature_parts(meta, flat)
+    return with_part_names(flat, input_parts, _part_names(proto.outputs))
+
+
+def _part_names(infos: Mapping[str, Any]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for key, info in infos.items():
+        suffixes = SPARSE if info.HasField("coo_sparse") else saved_suffixes(info.composite_tensor.type_spec)
+        names |= part_names([*dict(_tensors({key: info}))], [Leaf(key, suffixes)])
+    return names
 
 
 def _tensors(infos: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Makes signatures for a SavedModel that was saved without any, from its object's tf.functions."""
+"""Reads what a TF2 SavedModel records of its tf.functions, and makes signatures where it has none."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,9 +8,11 @@ from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectG
 
 from ...errors import LoadError
 from ...graph.edit import Names
+from ..proto.decode import parse_ref
 from ..proto.encode import legal_name
 from .checkpoint import Checkpoint
 from .initial import CHECKPOINT_KEY
+from .parts import part_names, saved_leaves, with_part_names
 from .program import Signature
 
 _OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -23,6 +25,42 @@ def add_function_signatures(meta: Any, checkpoint: Checkpoint) -> dict[str, Sign
         return {key: builder.signature(key, function) for key, function in _functions(meta.object_graph_def)}
     except (IndexError, KeyError, StopIteration):
         raise LoadError("The SavedModel's objects do not match its graph. Export it again.") from None
+
+
+def signature_parts(meta: Any, signature: Signature) -> dict[str, str]:
+    """Names for the parts of a signature's ragged and sparse inputs.
+
+    A signature calls a wrapper that takes dense tensors. Only the function in that knows what they make up.
+    """
+    traces = meta.object_graph_def.concrete_functions
+    if not traces:
+        return {}
+    library = {function.signature.name: function for function in meta.graph_def.library.function}
+    keys = {parse_ref(tensor): key for key, tensor in signature.inputs.items()}
+    results = {parse_ref(tensor).node for tensor in signature.outputs.values()}
+    for call in (node for node in meta.graph_def.node if node.name in results and _callee(node) in library):
+        wrapper = library[_callee(call)]
+        arguments = zip(wrapper.signature.input_arg, map(parse_ref, call.input), strict=False)
+        fed = {arg.name: keys[ref] for arg, ref in arguments if ref in keys}
+        for node in wrapper.node_def:
+            if (name := _callee(node)) in traces and name in library:
+                return _argument_parts([fed[x] for x in node.input if x in fed], library[name], traces[name])
+    return {}
+
+
+def _callee(node: Any) -> str:
+    return node.attr["f"].func.name if "f" in node.attr else ""
+
+
+def _argument_parts(keys: list[str], function: Any, saved: Any) -> dict[str, str]:
+    given = [_given_name(function, index) for index in range(len(keys))]
+    return part_names(keys, saved_leaves(saved.canonicalized_input_signature), given)
+
+
+def _given_name(function: Any, index: int) -> str:
+    """The user's name for an argument. To look up what is missing would add it to the proto."""
+    notes = function.arg_attr[index].attr if index in function.arg_attr else {}
+    return notes["_user_specified_name"].s.decode() if "_user_specified_name" in notes else ""
 
 
 def _functions(objects: Any) -> Iterator[tuple[str, str]]:
@@ -56,13 +94,15 @@ class _CallBuilder:
             node.attr["dtype"].type = arg.type
             if notes["_output_shapes"].list.shape:
                 node.attr["shape"].shape.CopyFrom(notes["_output_shapes"].list.shape[0])
-            given = notes["_user_specified_name"].s.decode()
+            given = _given_name(function, index)
             inputs[given if given and given not in inputs else arg.name] = node.name
         call = self._call(key, name, list(inputs.values()))
         count = len(function.signature.output_arg)
         keys = sorted(saved.output_signature.dict_value.fields)
         keys = keys if len(keys) == count else [f"output_{index}" for index in range(count)]
-        return Signature(inputs, {key: f"{call}:{port}" for port, key in enumerate(keys)})
+        flat = Signature(inputs, {key: f"{call}:{port}" for port, key in enumerate(keys)})
+        output_parts = part_names(keys, saved_leaves(saved.output_signature))
+        return with_part_names(flat, _argument_parts([*inputs], function, saved), output_parts)
 
     def _call(self, wish: str, function: str, arguments: list[str]) -> str:
         captures = [self._capture(index) for index in self._objects.concrete_functions[function].bound_inputs]

@@ -28,6 +28,22 @@ class Signature:
     effects: tuple[str, ...] = ()
     # The values of inputs that a caller leaves out, by key.
     defaults: Mapping[str, np.ndarray] = field(default_factory=dict)
+    # TensorFlow's own name for each part of a ragged or sparse tensor, by its key.
+    flat_inputs: Mapping[str, str] = field(default_factory=dict)
+    flat_outputs: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def feeds(self) -> dict[str, str]:
+        """The inputs, by their flat names too."""
+        return {**self.inputs, **{flat: self.inputs[key] for key, flat in self.flat_inputs.items()}}
+
+    @property
+    def fetches(self) -> dict[str, str]:
+        """The outputs, by their flat names too."""
+        return {**self.outputs, **{flat: self.outputs[key] for key, flat in self.flat_outputs.items()}}
+
+
+NO_SIGNATURE = Signature({}, {})
 
 
 @dataclass(frozen=True, eq=False)

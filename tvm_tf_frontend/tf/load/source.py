@@ -1,5 +1,6 @@
 """From anything that holds a TensorFlow model to a prepared graph."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,11 +20,14 @@ from .cut import cut
 from .files import read_path
 from .initial import VARIABLES, InitialValues, resource_key
 from .live import read_object
-from .program import Ambiguous, Program, Signature
+from .program import NO_SIGNATURE, Ambiguous, Program, Signature
+from .ranks import InferredRank, example_ranks, infer_ranks, unknown_ranks, with_ranks
 from .sinks import default_outputs
 from .variables import VariableNames
 
 DEFAULT_SIGNATURE = "serving_default"
+
+_log = logging.getLogger("tvm_tf_frontend")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +47,18 @@ class Source:
     defaults: Mapping[str, np.ndarray] = field(default_factory=dict)
     # The name of each variable, by that of its node.
     variables: Mapping[str, str] = field(default_factory=dict)
+    # The ranks that the model does not declare, by the input's name.
+    inferred_ranks: Mapping[str, InferredRank] = field(default_factory=dict)
+    # TensorFlow's own name for each part of a ragged or sparse tensor, by ours.
+    flat_inputs: Mapping[str, str] = field(default_factory=dict)
+    flat_outputs: Mapping[str, str] = field(default_factory=dict)
     # The further signatures that were asked for.
     others: tuple["Source", ...] = ()
+
+    def flat_names(self) -> tuple[list[str], list[str]]:
+        """The inputs' and the outputs'."""
+        inputs = [self.flat_inputs.get(name, name) for name in self.input_names]
+        return inputs, [self.flat_outputs.get(name, name) for name in self.output_names]
 
 
 @dataclass(frozen=True)
@@ -139,13 +153,29 @@ def _load(program: Program, request: _Request, variables: VariableNames) -> Sour
             raise
         loaded = _cut_inlined(program, request)
     name = next((key for key, each in program.signatures.items() if each is request.signature), None)
-    declared = request.signature.defaults if request.signature else {}
+    signature = request.signature or NO_SIGNATURE
+    declared = signature.defaults
     spellings = zip(loaded.input_names, loaded.input_aliases, strict=True)
     defaults = {
         own: declared[key] for own, aliases in spellings for key in (*aliases, own) if key in declared
     }
-    defaults = {**loaded.defaults, **defaults}
-    return replace(loaded, signature=name, defaults=defaults, variables=variables.of(loaded.graph, program))
+    return replace(
+        _with_inferred_ranks(replace(loaded, defaults={**loaded.defaults, **defaults})),
+        signature=name,
+        variables=variables.of(loaded.graph, program),
+        flat_inputs=signature.flat_inputs,
+        flat_outputs=signature.flat_outputs,
+    )
+
+
+def _with_inferred_ranks(source: Source) -> Source:
+    names = dict(zip(source.graph.inputs, source.input_names, strict=True))
+    default_ranks = {node: source.defaults[x].ndim for node, x in names.items() if x in source.defaults}
+    found = infer_ranks(source.graph, default_ranks)
+    inferred = {name: found[node] for node, name in names.items() if node in found}
+    for name, (rank, cause) in inferred.items():
+        _log.info("Input %r is taken to have rank %d, from %s. `shape` overrides that.", name, rank, cause)
+    return replace(source, graph=with_ranks(source.graph, found), inferred_ranks=inferred)
 
 
 def _signature_names(signature: Any) -> Sequence[str | None]:
@@ -162,7 +192,7 @@ def _shapes_of(signatures: Sequence[Any], shape: Mapping[str, Any]) -> list[Mapp
     if len(signatures) == 1:
         return [shape]
     known = [
-        {*each.inputs, *(name.removesuffix(":0") for name in each.inputs.values())} for each in signatures
+        {*each.feeds, *(name.removesuffix(":0") for name in each.inputs.values())} for each in signatures
     ]
     parts = [{key: dims for key, dims in shape.items() if key.removesuffix(":0") in own} for own in known]
     if unknown := [key for key in shape if not any(key in part for part in parts)]:
@@ -195,7 +225,7 @@ def _choose_signature(program: Program, name: str | None, outputs: Sequence[str]
     if DEFAULT_SIGNATURE in signatures or len(signatures) <= 1:
         return signatures.get(DEFAULT_SIGNATURE) or next(iter(signatures.values()), None)
     if outputs is not None:
-        having = [item for item in signatures.values() if item.outputs.keys() & set(outputs)]
+        having = [item for item in signatures.values() if item.fetches.keys() & set(outputs)]
         if len(having) <= 1:
             return next(iter(having), None)
     raise Ambiguous(f"The model has several signatures: {listed}. Choose with `signature=` (--signature).")
@@ -223,11 +253,13 @@ def _cut_inlined(program: Program, request: _Request) -> Source:
         whole = _cut_program(program, replace(request, inputs=None, shape={}))
     except UnknownName:
         whole = _cut_program(program, replace(request, inputs=None, outputs=None, shape={}))
-    graph = whole.graph
+    graph, outer = whole.graph, request.signature or NO_SIGNATURE
     inlined = Signature(
         inputs=dict(zip(whole.input_names, graph.inputs, strict=True)),
         outputs=dict(zip(whole.output_names, map(str, graph.outputs), strict=True)),
         effects=graph.effects,
+        flat_inputs={key: flat for key, flat in outer.flat_inputs.items() if key in whole.input_names},
+        flat_outputs={key: flat for key, flat in outer.flat_outputs.items() if key in whole.output_names},
     )
     boundary = replace(request, signature=inlined).boundary(graph.nodes, list)
     return replace(_source(cut(graph.nodes, boundary), boundary, program), boundary=None)
@@ -265,13 +297,14 @@ def _merge_variables(graph: Graph) -> Graph:
 def require_ranks(source: Source) -> None:
     for other in source.others:
         require_ranks(other)
-    graph = source.graph
-    pairs = zip(source.input_names, graph.inputs, strict=True)
-    if unknown := [name for name, node in pairs if graph.nodes[node].attrs["shape"].dims is None]:
-        flags = " ".join(f"--shape '{name}:[1,?,3]'" for name in unknown)
-        entries = ", ".join(f"{name!r}: [1, None, 3]" for name in unknown)
-        raise UsageError(
-            f"The model does not say what rank {', '.join(map(repr, unknown))} "
-            f"{'has' if len(unknown) == 1 else 'have'}. Give the shape, as in {flags} or "
-            f"shape={{{entries}}}, with ? or None for a size that varies and [] for a scalar."
-        )
+    if not unknown_ranks(source.graph):
+        return
+    names = dict(zip(source.graph.inputs, source.input_names, strict=True))
+    ranks = {names[node]: rank for node, rank in example_ranks(source.graph).items()}
+    flags = " ".join(f"--shape '{name}:[{','.join('?' * rank)}]'" for name, rank in ranks.items())
+    shape = {name: [None] * rank for name, rank in ranks.items()}
+    raise UsageError(
+        f"The model does not say what rank {', '.join(map(repr, ranks))} "
+        f"{'has' if len(ranks) == 1 else 'have'}, and its nodes allow several. Give the shape, as in "
+        f"{flags} or shape={shape}, with ? or None for a size that varies and [] for a scalar."
+    )

@@ -145,7 +145,7 @@ class Inference:
         validate(graph)
         nodes = sort(graph).nodes
         bound = self._bind(graph, arguments) if arguments else {}
-        counts = _output_counts(graph)
+        counts = output_counts(graph)
         # The shape that each Merge of a TF1 loop is assumed to have, widened until it holds.
         assumed: dict[str, Any] = {}
         while True:
@@ -157,7 +157,7 @@ class Inference:
                 elif node.op in MERGES:
                     results = self._merge(node, nodes, values, assumed)
                 else:
-                    results = self._infer(node, inputs, counts[name], strict)
+                    results = self.infer_node(node, inputs, counts[name], strict)
                 values[name] = [
                     self._reshaped(value, given[Ref(name, port)])
                     if given and Ref(name, port) in given
@@ -174,7 +174,7 @@ class Inference:
         annotations = self._library[graph.name].arg_attr if graph.name in self._library else {}
         bound = {}
         for index, (name, value) in enumerate(zip(graph.inputs, arguments, strict=False)):
-            if _shape(value).rank is None and (value is None or value.dtype.is_numpy_compatible):
+            if shape_of(value).rank is None and (value is None or value.dtype.is_numpy_compatible):
                 attrs = annotations[index].attr if index in annotations else {}
                 shapes = attrs["_output_shapes"].list.shape if "_output_shapes" in attrs else []
                 dtype = (graph.nodes[name].dtypes or (None,))[0]
@@ -184,13 +184,16 @@ class Inference:
 
     def _record(self, graph: Graph, values: Mapping[str, list[Value]]) -> None:
         before = self.shapes.get(graph)
-        self.shapes[graph] = {name: [_shape(value) for value in results] for name, results in values.items()}
+        self.shapes[graph] = {
+            name: [shape_of(value) for value in results] for name, results in values.items()
+        }
         for name, shapes in (before or {}).items():
             self.shapes[graph][name] = [
                 _widest(pair) for pair in zip(shapes, self.shapes[graph][name], strict=True)
             ]
 
-    def _infer(self, node: Node, inputs: list[Value], count: int, strict: bool) -> list[Value]:
+    def infer_node(self, node: Node, inputs: list[Value], count: int, strict: bool = False) -> list[Value]:
+        """The node's results, of which there are `count`."""
         if node.op in _FORWARDS:
             return inputs
         if node.op == "_Arg" and node.attrs.get("_output_shapes"):
@@ -268,13 +271,13 @@ class Inference:
     def _loop(self, condition: Graph, body: Graph, inputs: list[Value]) -> list[Value]:
         count = len(body.outputs)
         carried = [
-            value if ref.node == name else self._reshaped(value, _shape(value))
+            value if ref.node == name else self._reshaped(value, shape_of(value))
             for value, ref, name in zip(inputs, body.outputs, body.inputs, strict=False)
         ]
         while True:
             results = self._call(body, carried + inputs[count:])
-            shapes = [_widest(map(_shape, pair)) for pair in zip(carried, results, strict=True)]
-            if all(_same(shape, _shape(value)) for shape, value in zip(shapes, carried, strict=True)):
+            shapes = [_widest(map(shape_of, pair)) for pair in zip(carried, results, strict=True)]
+            if all(_same(shape, shape_of(value)) for shape, value in zip(shapes, carried, strict=True)):
                 self._call(condition, carried + inputs[count:])
                 return carried
             carried = [self._reshaped(value, shape) for value, shape in zip(carried, shapes, strict=True)]
@@ -289,13 +292,13 @@ class Inference:
         forward = [ref for ref in node.inputs if nodes[ref.node].op not in NEXT_ITERATIONS]
         value = self._either([values[ref.node][ref.port] for ref in forward] or [None])
         if len(forward) < len(node.inputs):
-            assumed[node.name] = _widest([_shape(value), assumed.get(node.name, _shape(value))])
+            assumed[node.name] = _widest([shape_of(value), assumed.get(node.name, shape_of(value))])
             if value is None or not value.dtype._is_ref_dtype:
                 value = self._reshaped(value, assumed[node.name])
         return [value, self.unknown(tf.int32, [])]
 
 
-def _output_counts(graph: Graph) -> dict[str, int]:
+def output_counts(graph: Graph) -> dict[str, int]:
     """How many outputs each node has, or for an op that is not registered, is seen to have."""
     counts = {
         name: len(node.attrs.get("_output_shapes", [None]) if node.dtypes is None else node.dtypes)
@@ -312,12 +315,14 @@ def _widen_merges(
     """Take in the shapes that came round the back edges, and say whether any was new."""
     changed = False
     for name, shape in assumed.items():
-        assumed[name] = _widest([shape, *(_shape(values[ref.node][ref.port]) for ref in nodes[name].inputs)])
+        assumed[name] = _widest(
+            [shape, *(shape_of(values[ref.node][ref.port]) for ref in nodes[name].inputs)]
+        )
         changed |= not _same(shape, assumed[name])
     return changed
 
 
-def _shape(value: Value) -> Any:
+def shape_of(value: Value) -> Any:
     return tf.TensorShape(None) if value is None else value.shape
 
 
