@@ -161,7 +161,7 @@ def _finish(f: _Function, name: str, state: Mapping[str, Variable]) -> Signature
     weights = [tensor.var for tensor, _ in b.weights.values()]
     body = b.sequence(b.root, results[0] if len(results) == 1 else relax.Tuple(results))
     _add_public(b, name, [*fed, *weights], body, {"num_input": len(fed)} if weights else {})
-    outputs = tuple(map(_spec, source.output_names, f.outputs))
+    outputs = tuple(map(_spec, source.output_names, source.flat_names()[1], f.outputs))
     return Signature(source.signature or name, name, _input_specs(source), outputs)
 
 
@@ -217,7 +217,6 @@ def _input_specs(source: Source) -> tuple[TensorSpec, ...]:
     )
 
 
-def _spec(name: str, value: Tensor | Opaque) -> TensorSpec:
-    return TensorSpec(
-        name, value.dtype, tuple(size if isinstance(size, int) else None for size in value.shape or ())
-    )
+def _spec(name: str, flat_name: str, value: Tensor | Opaque) -> TensorSpec:
+    shape = tuple(size if isinstance(size, int) else None for size in value.shape or ())
+    return TensorSpec(name, value.dtype, shape, () if flat_name == name else (flat_name,))

@@ -21,13 +21,14 @@ def export_graph(source: Any, *, ignore_unregistered_attrs: bool = False, **opti
 
     `source` and `options` are those of `from_tensorflow`. The result needs no initialiser: variables and
     tables fill themselves on the first run. Inputs and outputs go by the names that the model gives them,
-    with `_` for any character that TensorFlow does not allow.
+    with `_` for any character that TensorFlow does not allow. The parts of a ragged or sparse tensor have
+    TensorFlow's own names.
 
     Every node has `_output_shapes`, unless `ignore_unregistered_attrs` asks for only the attributes
     that its OpDef declares.
     """
     model = load(source, **options)
-    return export_prepared(model.graph, model.input_names, model.output_names, ignore_unregistered_attrs)
+    return export_prepared(model.graph, *model.flat_names(), ignore_unregistered_attrs)
 
 
 def export_prepared(
