@@ -192,3 +192,12 @@ def test_a_terminal_shows_progress_and_no_log_noise(files):
         assert json.load(process.stdout)["problem"] is None
     assert b"Importing TensorFlow" in shown
     assert b".cc:" not in shown and b"WARNING" not in shown
+
+
+def test_run_writes_the_parts_of_a_ragged_output_under_both_names(tvm_tf):
+    spec = tf.RaggedTensorSpec([None, None])
+    ttf.compile(tf.function(lambda x: -x, input_signature=[spec], autograph=False)).save("m.so")
+    np.savez("in.npz", x=X[0], x_1=np.array([0, 1, 3]))
+    assert tvm_tf("run", "m.so", "-i", "in.npz", "-o", "out.npz").code == 0
+    with np.load("out.npz") as results:
+        np.testing.assert_equal([results["output_0.values"], results["output_0"]], [-X[0], -X[0]])

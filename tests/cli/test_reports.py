@@ -57,6 +57,23 @@ def test_inspect_a_model_that_leaves_things_open(tvm_tf, write_graph, tmp_path):
     assert "(x) -> (y)" in tvm_tf("inspect", saved, "--tags", "eval", "--signature", "b").out
 
 
+def test_inspect_and_compile_say_what_ranks_they_inferred(tvm_tf, write_graph):
+    path = write_graph(
+        lambda: tf.nn.max_pool2d(v1.placeholder(tf.float32, None, "x"), 2, 2, "SAME", name="p")
+    )
+    inferred = [{"input": "x", "rank": 4, "from": "node 'p' (MaxPool)"}]
+    assert tvm_tf("inspect", path, "--json").json["inferred_ranks"] == inferred
+    assert "x  rank 4  from node 'p'" in tvm_tf("compile", path, "--emit", "graphdef", "-o", "out.pb").out
+
+
+def test_verify_a_graph_that_was_frozen_with_a_write(tvm_tf, write_graph):
+    proto = graph_def(dense)
+    write = proto.node.add(name="update", op="AssignAdd", input=["w", "w"])
+    write.attr["T"].type = tf.float32.as_datatype_enum
+    outcome = tvm_tf("verify", write_graph(proto), "--outputs", "update")
+    assert outcome.code == 0 and "warning: Node 'update' (AssignAdd) writes to the constant" in outcome.err
+
+
 def test_inspect_a_library(tvm_tf, files):
     report = tvm_tf("inspect", files / "dense.so", "--json").json
     assert report["inputs"] == [{"name": "x", "dtype": "float32", "shape": [None, 3]}]

@@ -1,6 +1,7 @@
 """`tvm-tf compile`."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..runtime.files import atomic_writer, check_writable
 from ..runtime.library import Library, is_library
 from . import steps
 from .options import BuildOptions, ModelOptions, WheelOptions
-from .reports import Report, interface_report, show_tensors
+from .reports import Report, interface_report, ranks_report, show_tensors
 from .terminal import Announce, say, size_text
 
 
@@ -33,15 +34,23 @@ def compile_to(
     else:
         steps.check_destination(output, path, build.calibration)
     report: Report = {}
-    if emit == "graphdef":
+
+    def load() -> Any:
         source = steps.load_source(path, options, announce)[1]
-        _write(output, _graph_def_bytes(source, as_text=output.suffix == ".pbtxt"))
+        report.update(ranks_report(source))
+        return source
+
+    def convert() -> Any:
+        """The source is dropped, since the module has its own copy of the weights."""
+        return steps.convert_source(load(), options, announce)
+
+    if emit == "graphdef":
+        _write(output, _graph_def_bytes(load(), as_text=output.suffix == ".pbtxt"))
     elif emit == "relax":
-        module = _convert(path, options, announce)
-        _write(output, _relax_text(module, as_json=output.suffix == ".json").encode())
+        _write(output, _relax_text(convert(), as_json=output.suffix == ".json").encode())
     else:
         is_compiled = emit != "library" and is_library(path)
-        library = _read(path, options, build) if is_compiled else _compile(path, options, build, announce)
+        library = _read(path, options, build) if is_compiled else _compile(convert, build, announce)
         announce(f"Writing {output}")
         if emit == "wheel":
             output = write_wheel(library, output, name, version)
@@ -49,7 +58,7 @@ def compile_to(
             _write(output, header_text(library.manifest).encode())
         else:
             library.write(output)
-        report = interface_report(library.manifest.interface) | {"target": library.manifest.target}
+        report |= interface_report(library.manifest.interface) | {"target": library.manifest.target}
     seconds = round(time.perf_counter() - started, 2)
     return {"path": str(output), "emit": emit, "bytes": output.stat().st_size, "seconds": seconds} | report
 
@@ -72,14 +81,9 @@ def _prepare_wheel(folder: Path, name: str, version: str) -> None:
     check_writable(folder / f"{name}.whl")
 
 
-def _convert(path: Path, options: ModelOptions, announce: Announce) -> Any:
-    """The source is dropped, since the module has its own copy of the weights."""
-    return steps.convert_source(steps.load_source(path, options, announce)[1], options, announce)
-
-
-def _compile(path: Path, options: ModelOptions, build: BuildOptions, announce: Announce) -> Library:
+def _compile(convert: Callable[[], Any], build: BuildOptions, announce: Announce) -> Library:
     steps.check_build(build)
-    return steps.build_module(_convert(path, options, announce), build, announce)._library
+    return steps.build_module(convert(), build, announce)._library
 
 
 def _read(path: Path, options: ModelOptions, build: BuildOptions) -> Library:

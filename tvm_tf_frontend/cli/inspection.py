@@ -13,7 +13,7 @@ from ..runtime.model import why_not_here
 from ..runtime.vm import libraries
 from . import steps
 from .options import ModelOptions, spell_names
-from .reports import Report, interface_report, show_tensors, tensor_report
+from .reports import Report, interface_report, ranks_report, show_tensors, tensor_report
 from .terminal import Announce, say, size_text, table
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def inspect(path: Path, options: ModelOptions, announce: Announce) -> Report:
     except Ambiguous as choice:
         return report | {"problem": str(choice)}
     announce("Converting")
-    return report | _graph(source) | _conversion(source, options)
+    return report | _graph(source) | ranks_report(source) | _conversion(source, options)
 
 
 def _library(path: Path) -> Report:

@@ -7,6 +7,7 @@ from .terminal import table, type_text
 
 if TYPE_CHECKING:
     from ..runtime.interface import Interface
+    from ..tf.load import Source
 
 Report = dict[str, Any]
 
@@ -35,9 +36,18 @@ def interface_report(interface: "Interface") -> Report:
     return report
 
 
+def ranks_report(source: "Source") -> Report:
+    found = (item for each in (source, *source.others) for item in each.inferred_ranks.items())
+    return {"inferred_ranks": [{"input": name, "rank": rank, "from": cause} for name, (rank, cause) in found]}
+
+
 def show_tensors(report: Report) -> None:
     for key in ("inputs", "outputs", "state"):
         rows = ((item["name"], type_text(item["dtype"], item["shape"])) for item in report.get(key, ()))
         table(key.capitalize(), rows, most=_MOST_ROWS)
+    inferred = (
+        (x["input"], f"rank {x['rank']}", f"from {x['from']}") for x in report.get("inferred_ranks", ())
+    )
+    table("Inferred ranks, which --shape overrides", inferred, most=_MOST_ROWS)
     for number, nodes in enumerate(report.get("clusters", ()), 1):
         table(f"Cluster {number}, in TensorFlow", ((n["name"], n["op"], n["reason"]) for n in nodes))

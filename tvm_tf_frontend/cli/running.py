@@ -24,12 +24,14 @@ def run(library: Path, data: Path | None, output: Path | None, threads: int | No
     if model.inputs and not data:
         listed = ", ".join(f"'{spec.name}' {type_text(spec.dtype, spec.shape)}" for spec in model.inputs)
         raise UsageError(f"The model takes {listed}. Save them with numpy.savez, and pass --inputs IN.npz.")
+    # A file has no aliases, so it holds such an output under each name.
+    names = [name for spec in model.outputs for name in (spec.name, *spec.aliases)]
     if output:
-        arrays.check_output_names(output, (spec.name for spec in model.outputs))
+        arrays.check_output_names(output, names)
     results = model.run(arrays.match_inputs(given, model.inputs))
     outputs = arrays_report(results)
     if output:
-        arrays.write_outputs(output, results)
+        arrays.write_outputs(output, {name: results[name] for name in names})
     else:
         for item, array in zip(outputs, results.values(), strict=True):
             item["values"] = _plain(array.tolist()) if as_json else np.array2string(array, threshold=100)

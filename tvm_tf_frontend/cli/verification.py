@@ -53,7 +53,7 @@ class Trial:
             hint = "" if self.data else "\nThe inputs were made up. Pass real ones with --data IN.npz."
             raise RunError(f"{error}{hint}") from error
         actual = self.model.run(self.feeds)
-        named = dict(zip(self.source.output_names, expected, strict=True))
+        named = dict(zip((spec.name for spec in self.model.outputs), expected, strict=True))
         judge = compare_quantised if self.model.manifest.quantisation else compare
         return [
             item | judge(named[item["name"]], actual[item["name"]], tolerance)
@@ -106,11 +106,12 @@ def set_up_trial(
 
 
 def _require_same_names(model: Model, source: "Source") -> None:
-    for kind, specs, names in (
-        ("inputs", model.inputs, source.input_names),
-        ("outputs", model.outputs, source.output_names),
+    flat_inputs, flat_outputs = source.flat_names()
+    for kind, specs, names, flat in (
+        ("inputs", model.inputs, source.input_names, flat_inputs),
+        ("outputs", model.outputs, source.output_names, flat_outputs),
     ):
-        if (compiled := [spec.name for spec in specs]) != list(names):
+        if (compiled := [spec.name for spec in specs]) not in (list(names), flat):
             raise UsageError(
                 f"The library's {kind} are {compiled}, and the model's {list(names)}. "
                 "Pass the options that the library was compiled with."
