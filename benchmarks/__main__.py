@@ -10,6 +10,7 @@ loops      the cost of an iteration beside XLA's, and the memory that loops hold
 scale      large graphs and many calls
 weights    a SavedModel with 2.5 GB of weights
 generation distilgpt2 beside TensorFlow and XLA, which it downloads
+tabular    tabular and text models beside TensorFlow, and tables of one and ten million keys
 int8       int8 beside our float32 and the peers' int8
 accuracy   int8's noise and top-1 agreement on trained classifiers, which it downloads
 narrow     file size and time with int8, int4 and float16 weights
@@ -24,7 +25,21 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from . import accuracy, baseline, deploy, footprint, forms, generation, int8, loops, narrow, ops, scale, speed
+from . import (
+    accuracy,
+    baseline,
+    deploy,
+    footprint,
+    forms,
+    generation,
+    int8,
+    loops,
+    narrow,
+    ops,
+    scale,
+    speed,
+    tabular,
+)
 from .engines import DEFAULT_ENGINES, ENGINES
 from .measure import Settings
 from .trained import CLASSIFIERS
@@ -41,6 +56,7 @@ SECTIONS = {
     "scale": scale.report,
     "weights": scale.large_weights,
     "generation": generation.report,
+    "tabular": tabular.report,
     "int8": int8.report,
     "accuracy": accuracy.report,
     "narrow": narrow.report,

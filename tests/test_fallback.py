@@ -24,6 +24,9 @@ from .graph.support import answers, assert_same, build, placeholder, v1
 WORDS = np.array([b"one Two", b"", "dr\u00e9i 4 five".encode()], object)
 NUMBERS = np.array([b"1.5", b"-2", b"8"], object)
 X = np.float32([0.5, -1, 3])
+# These have rules. They stand for ops that have none, so that strings pass both ways.
+STRING_OPS = ["StringToNumber", "StringLength", "StringJoin", "StringUpper", "AsString", "LookupTableFindV2"]
+ON_HOST = {"fallback": True, "host_ops": STRING_OPS}
 both_dialects = pytest.mark.parametrize("version", [1, 2])
 
 
@@ -38,7 +41,7 @@ def vector():
 def check(function, runs, version=2, **options):
     """Asserts that the compiled model answers as TensorFlow does, call after call. Returns the model."""
     graph_def, outputs = build(function, version)
-    model = ttf.compile(graph_def, inputs=list(runs[0]), outputs=outputs, **(options or {"fallback": True}))
+    model = ttf.compile(graph_def, inputs=list(runs[0]), outputs=outputs, **(options or ON_HOST))
     wanted = answers(graph_def, outputs, runs, initialise=True)
     assert_same([list(model.run(feeds).values()) for feeds in runs], wanted)
     return model
@@ -73,7 +76,7 @@ def test_nothing_goes_to_the_host_that_need_not():
         with tf.control_dependencies([tf.Assert(tf.size(x) > 0, ["x is empty"])]):
             return x * folded
 
-    assert check(function, [{"x": X}], version=1).clusters == []
+    assert check(function, [{"x": X}], version=1, fallback=True).clusters == []
     assert check(function, [{"x": X}], version=1, fallback=False).clusters == []
 
 
@@ -143,7 +146,9 @@ def test_variables_on_either_side(use_resource):
         line, calls = v1.Variable("", use_resource=use_resource), v1.Variable(0, use_resource=use_resource)
         return v1.assign(line, tf.strings.join([line, text(()), tf.as_string(v1.assign_add(calls, 1))]))
 
-    model = check(function, [{"s": b"a"}, {"s": b"b"}], version=1)
+    model = check(
+        function, [{"s": b"a"}, {"s": b"b"}], version=1, host_ops=["AssignAdd", "AssignAddVariableOp"]
+    )
     assert model("c") == b"a1b2c3"
     assert len(model.manifest.interface.state) == 1
 
@@ -195,9 +200,8 @@ def test_a_result_of_unknown_rank_stays_on_the_host_until_its_rank_is_known():
 def test_a_custom_op_beside_a_cluster():
     graph_def, outputs = build(lambda: tf.as_string(tf.negative(vector(), name="mine"), precision=0))
     next(node for node in graph_def.node if node.name == "mine").op = "Homemade"
-    model = ttf.compile(
-        graph_def, outputs=outputs, fallback=True, rules={"Homemade": lambda b, x: b.add(x, x)}
-    )
+    model = ttf.compile(graph_def, outputs=outputs, **ON_HOST, rules={"Homemade": lambda b, x: b.add(x, x)})
+    assert hosted(model) == [["AsString"]]
     assert model(X).tolist() == [b"1", b"-2", b"6"]
 
 
@@ -213,7 +217,7 @@ def test_an_error_in_tensorflow_names_its_node_and_the_model_survives():
 
 def test_any_other_failure_in_tensorflow_is_a_run_error(monkeypatch):
     function = tf.function(tf.strings.to_number, input_signature=[tf.TensorSpec([None], tf.string)])
-    model = ttf.compile(function, fallback=True)
+    model = ttf.compile(function, **ON_HOST)
     with monkeypatch.context() as patch:
         patch.setattr(Clusters, "_to_numpy", lambda *_: {}["key"])
         with pytest.raises(ttf.RunError, match="KeyError"):
@@ -256,12 +260,19 @@ def test_a_saved_model_carries_its_assets_and_says_that_it_needs_tensorflow(tmp_
     assert re.search("LoadError: .* needs TensorFlow, which is not installed, to run .*ReadFile", stderr)
 
 
+def decode_and_scale():
+    return tf.io.parse_tensor(text(()), tf.float32, name="parsed") * 2
+
+
 @pytest.mark.parametrize(
     "function, cut",
     [
-        (lambda: parse_and_scale() + vector(), {"inputs": ["parsed", "x"]}),
-        (lambda: tf.as_string(tf.exp(vector(), name="scores")), {"outputs": ["scores"]}),
-        (lambda: [y := parse_and_scale(), tf.as_string(y)], {"inputs": ["parsed"], "outputs": ["out0"]}),
+        (lambda: decode_and_scale() + vector(), {"inputs": ["parsed", "x"]}),
+        (lambda: tf.io.serialize_tensor(tf.exp(vector(), name="scores")), {"outputs": ["scores"]}),
+        (
+            lambda: [y := decode_and_scale(), tf.io.serialize_tensor(y)],
+            {"inputs": ["parsed"], "outputs": ["out0"]},
+        ),
     ],
 )
 def test_without_fallback_the_error_offers_it_and_a_cut_that_works(function, cut):
@@ -270,17 +281,8 @@ def test_without_fallback_the_error_offers_it_and_a_cut_that_works(function, cut
         ttf.from_tensorflow(graph_def, outputs=outputs)
     offered = re.findall(r"`(inputs|outputs)=(\[.*?\])`", str(caught.value))
     assert {option: ast.literal_eval(names) for option, names in offered} == cut
-    ttf.from_tensorflow(graph_def, **{"outputs": outputs, **cut})
-
-
-def example(value):
-    feature = tf.train.Feature(float_list=tf.train.FloatList(value=[value, 2]))
-    return tf.train.Example(features=tf.train.Features(feature={"f": feature})).SerializeToString()
-
-
-def parse_example_v1(serialized):
-    arguments = {"sparse_keys": [], "sparse_types": [], "dense_keys": ["f"], "dense_shapes": [[2]]}
-    return tf.raw_ops.ParseExample(serialized=serialized, names=[], dense_defaults=[[0.0, 0.0]], **arguments)
+    shape = {"parsed": [None]} if "inputs" in cut else {}
+    ttf.from_tensorflow(graph_def, **{"outputs": outputs, "shape": shape, **cut})
 
 
 def ref_table(words, x):
@@ -289,9 +291,11 @@ def ref_table(words, x):
         return tf.raw_ops.LookupTableFind(table_handle=table, keys=words[::-1], default_value=0.0)
 
 
-def ragged_round_trip(x):
-    ragged = tf.RaggedTensor.from_row_splits(x, [0, 1, 3], validate=False)
-    return tf.RaggedTensor._from_variant(ragged._to_variant(True), tf.float32, 1, 0).values
+def test_a_reference_table_on_the_host():
+    model = check(
+        lambda: ref_table(text([3]), vector()), [{"s": WORDS, "x": X}], host_ops=["LookupTableFind"]
+    )
+    assert hosted(model) == [["LookupTableInsertV2"], ["LookupTableFindV2"]]
 
 
 def crop(x, op, **options):
@@ -303,27 +307,12 @@ def crop(x, op, **options):
 def test_every_op_that_is_meant_for_the_host(tmp_path):
     def function():
         words, x, raw = text([3]), vector(), tf.raw_ops
-        serialized = placeholder("examples", tf.string, [None])
-        labels = tf.SparseTensor([[0, 0]], [1], [1, 1])
-        whole = tf.cast(x, tf.int32)[None]
         with tf.control_dependencies([tf.io.write_file(str(tmp_path / "written"), words[0])]):
             upper = tf.strings.upper(words)
         return [
             upper,
-            tf.strings.lower(tf.strings.join([words, tf.as_string(x)])),
-            tf.strings.regex_replace(words, "[aeiou]", "_"),
-            tf.strings.regex_full_match(words, ".*o"),
-            raw.StringSplit(input=words, delimiter=" "),
-            tf.strings.ngrams(tf.strings.split(words), 2).values,
-            tf.strings.to_hash_bucket_fast(words, 100) * 2,
-            tf.io.parse_example(serialized, {"f": tf.io.FixedLenFeature([2], tf.float32)})["f"] * 2,
-            parse_example_v1(serialized).dense_values,
+            tf.strings.regex_replace(words, words[0], "_"),
             tf.cast(tf.io.decode_jpeg(placeholder("jpeg", tf.string)), tf.float32) / 255,
-            tf.audio.decode_wav(placeholder("wav", tf.string)).audio * 2,
-            v1.nn.ctc_loss(labels, tf.tile(x[None, None], [2, 1, 1]), [2]),
-            raw.DenseToDenseSetOperation(set1=whole, set2=whole * 3, set_operation="union"),
-            ref_table(words, x),
-            ragged_round_trip(x) * 2,
             crop(x, raw.SampleDistortedBoundingBox, use_image_if_no_bounding_boxes=True),
             crop(x, raw.SampleDistortedBoundingBoxV2, use_image_if_no_bounding_boxes=True),
         ]
@@ -331,11 +320,9 @@ def test_every_op_that_is_meant_for_the_host(tmp_path):
     feeds = {
         "s": WORDS,
         "x": X,
-        "examples": np.array([example(1), example(5)], object),
         "jpeg": tf.io.encode_jpeg(np.arange(48, dtype=np.uint8).reshape(4, 4, 3)).numpy(),
-        "wav": tf.audio.encode_wav(X[:, None] / 4, 8000).numpy(),
     }
-    model = check(function, [feeds])
+    model = check(function, [feeds], fallback=True)
     (tmp_path / "written").unlink()
     model.run(feeds)
     assert (tmp_path / "written").read_bytes() == WORDS[0]

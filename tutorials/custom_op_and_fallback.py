@@ -29,18 +29,19 @@ model = ttf.compile(graph_def, rules={"CappedExp": capped_exp})
 np.testing.assert_allclose(model(x), np.minimum(np.exp(x), 2), rtol=1e-6)
 
 
-# 3. Some ops, such as those on strings, only TensorFlow can run. `fallback` leaves them to it, in as few
+# 3. Some ops, such as decoding an image, only TensorFlow can run. `fallback` leaves them to it, in as few
 #    clusters as it can, and compiles the rest. Such a model needs TensorFlow wherever it runs.
-@tf.function(input_signature=[tf.TensorSpec([None], tf.string, name="text")])
-def score(text):
-    return tf.nn.softmax(tf.strings.to_number(text, name="numbers"))
+@tf.function(input_signature=[tf.TensorSpec([], tf.string, name="file")])
+def brightness(file):
+    return tf.reduce_mean(tf.cast(tf.io.decode_png(file, channels=3, name="pixels"), tf.float32))
 
 
-text = ["1.5", "-2", "0.25"]
-model = ttf.compile(score, fallback=True)
+pixels = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
+file = tf.io.encode_png(pixels).numpy()
+model = ttf.compile(brightness, fallback=True)
 print("In TensorFlow:", model.clusters)
-np.testing.assert_allclose(model(text), score(text), rtol=1e-5)
+np.testing.assert_allclose(model(file), brightness(file), rtol=1e-5)
 
 # 4. Or cut the graph after them and do their work yourself. That model needs no TensorFlow.
-model = ttf.compile(score, inputs=["numbers"])
-np.testing.assert_allclose(model([float(number) for number in text]), score(text), rtol=1e-5)
+model = ttf.compile(brightness, inputs=["pixels"])
+np.testing.assert_allclose(model(pixels), brightness(file), rtol=1e-5)

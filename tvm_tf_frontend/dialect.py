@@ -16,6 +16,8 @@ COMPOSITE = "ttf.composite"
 # On a loop's body, the type of its state: a tuple of tensors and shapes of known rank, objects, and such
 # tuples. The body maps `(going, *state)` and its invariants to the next `(going, *state)`.
 LOOP_STATE = "ttf.state"
+# On a kernel whose uint64 arithmetic is written in 128 bits: see tir/words.py.
+WIDE_WORDS = "ttf.wide_words"
 
 # Composites
 

@@ -173,7 +173,7 @@ def test_bench_against_onnx_names_the_missing_packages(tvm_tf, files, monkeypatc
     assert "pip install tf2onnx" in tvm_tf("bench", files / "dense.pb", "--against", "onnx").err
 
 
-def test_strings_through_fallback(tvm_tf, write_graph):
+def test_strings(tvm_tf, write_graph):
     def build():
         words = v1.placeholder(tf.string, [None], "words")
         tf.strings.upper(words, name="loud")
@@ -181,8 +181,8 @@ def test_strings_through_fallback(tvm_tf, write_graph):
 
     path = write_graph(build)
     np.savez("in.npz", words=np.array(["é", "abc"]))
-    assert "--data" in tvm_tf("verify", path, "--fallback").err
-    assert "StringUpper" in tvm_tf("compile", path, "--fallback", "-o", "m.so").out
+    assert "--data" in tvm_tf("verify", path).err
+    assert "StringUpper" in tvm_tf("compile", path, "--host-ops", "StringUpper", "-o", "m.so").out
     assert tvm_tf("verify", path, "--library", "m.so", "--data", "in.npz").code == 0
     assert tvm_tf("run", "m.so", "-i", "in.npz", "-o", "out.npz").code == 0
     results = np.load("out.npz")

@@ -194,7 +194,7 @@ def test_tensorflow_is_called_from_a_native_loop():
 
     signature = [tf.TensorSpec([2]), COUNT]
     function = tf.function(lambda x, count: repeat(count, step, x), input_signature=signature)
-    model, feeds = ttf.compile(function, fallback=True), {"x": np.float32([1, 3]), "count": 6}
+    model, feeds = ttf.compile(function, host_ops=["AsString"]), {"x": np.float32([1, 3]), "count": 6}
     assert_same([model(**feeds)], [function(**feeds)[0].numpy()])
     assert model.manifest.is_native
 

@@ -25,10 +25,10 @@ def graph_of(function, *specs):
 
 def test_all_unsupported_ops_are_listed_in_one_error():
     def function(x):
-        q = tf.linalg.qr(tf.linalg.qr(x, name="first").q).q
-        return tf.cond(x[0, 0] > 0, lambda: tf.linalg.svd(q, compute_uv=False), lambda: q[0])
+        q = tf.linalg.sqrtm(tf.linalg.sqrtm(x, name="first"))
+        return tf.cond(x[0, 0] > 0, lambda: tf.math.real(tf.linalg.eigvals(q)), lambda: q[0])
 
-    with pytest.raises(ttf.Error, match=r"(?s)Qr: 2 nodes, such as 'first'.*Svd: 1 node,"):
+    with pytest.raises(ttf.Error, match=r"(?s)Eig: 1 node,.*MatrixSquareRoot: 2 nodes, such as 'first'"):
         ttf.from_tensorflow(graph_of(function, SOME))
 
 

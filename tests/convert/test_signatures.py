@@ -110,7 +110,7 @@ def test_a_placeholder_with_a_default_may_be_left_out():
 def test_the_default_of_a_string():
     signature = [tf.TensorSpec([2], tf.string)]
     function = tf.function(lambda s=("1", "20"): tf.strings.to_number(s) + 1, input_signature=signature)
-    assert ttf.compile(function, fallback=True)().tolist() == [2, 21]
+    assert ttf.compile(function)().tolist() == [2, 21]
 
 
 @pytest.mark.parametrize(

@@ -206,7 +206,7 @@ def test_fallback_gets_copies_in_main_memory(device):
         values = tf.linalg.eigvals(tf.linalg.diag(product))
         return text, tf.strings.to_number(text) + x, tf.reduce_sum(values)
 
-    model, x = ttf.compile(function, target="cuda", fallback=True), floats(5)
+    model, x = ttf.compile(function, target="cuda", fallback=True, host_ops=["AsString"]), floats(5)
     assert model.manifest.is_native
     text, *numbers = (value.numpy() for value in function(x))
     given, *results = model(x)

@@ -16,12 +16,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tvm
+import tvm_ffi
 from tvm import relax
 
 import tvm_tf_frontend as ttf
 from tvm_tf_frontend.compiler.cpu import function, general
-from tvm_tf_frontend.emit.tensors import to_tvm
-from tvm_tf_frontend.runtime.interface import ATTRIBUTE, Interface
+from tvm_tf_frontend.runtime.interface import ATTRIBUTE, Interface, as_results
+from tvm_tf_frontend.runtime.vm import tensors
 from tvm_tf_frontend.tf import oracle
 from tvm_tf_frontend.tf.values import as_array
 
@@ -69,6 +70,12 @@ def ints(*shape, low=-9, high=10, dtype="int32"):
 
 def bools(*shape):
     return np.asarray(_rng.random(shape) < 0.5)
+
+
+def strings(values):
+    """`str` is encoded."""
+    encode = np.frompyfunc(lambda text: text.encode() if isinstance(text, str) else text, 1, 1)
+    return np.array(encode(np.array(values, object)), object)
 
 
 def seed(name):
@@ -190,7 +197,13 @@ def run_cases(cases, engine, unknown):
     runnable = _graph_of(cases, unknown, references=True) if any(c.reference for c in cases) else None
     expected = _run_tensorflow(*runnable or (graph, feeds, outputs))
     actual = iter(run_compiled(graph.as_graph_def(), feeds, list(itertools.chain(*outputs)), engine))
-    return [([next(actual) for _ in group], [np.asarray(x) for x in group]) for group in expected]
+    return [
+        (
+            [next(actual) for _ in group],
+            [np.asarray(x, object if isinstance(x, bytes) else None) for x in group],
+        )
+        for group in expected
+    ]
 
 
 def check_raises(case, engine, unknown):
@@ -258,11 +271,18 @@ def run_compiled(graph_def, feeds, outputs, engine, **options):
         results = model.run(feeds)
         return [results[name] for name in outputs]
     module, _ = ttf.from_tensorflow(graph_def, **options)
-    main = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
-    results = main(*(to_tvm(np.asarray(array)) for array in feeds.values()))
-    arrays = [result.numpy() for result in ([results] if len(outputs) == 1 else results)]
-    dtypes = [spec.dtype for spec in _interface(module).outputs]
-    return [a.view(d)[..., 0] if d.startswith("complex") else a for a, d in zip(arrays, dtypes, strict=True)]
+    vm = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())
+    returned = vm["main"](
+        *(tensors.from_numpy(np.asarray(array)) for array in feeds.values()), *_first_state(vm, module)
+    )
+    results = as_results(returned, tvm_ffi.Array, len(outputs) + len(_interface(module).state))
+    return [
+        tensors.to_numpy(x, spec.dtype) for x, spec in zip(results, _interface(module).outputs, strict=False)
+    ]
+
+
+def _first_state(vm, module):
+    return vm["initial_state"]() if _interface(module).state else ()
 
 
 def _interface(module):

@@ -1,12 +1,11 @@
 """Windows that are larger than their image. If by less than two strides, TensorFlow's result is empty."""
 
-import itertools
-
 import pytest
 import tensorflow as tf
 
-from .harness import case, floats, raw, seed, table
-from .sweeps import sweep
+import tvm_tf_frontend as ttf
+
+from .harness import case, fixed, floats, raw, seed, table
 
 seed(__name__)
 TAPS, STRIDES = [1, 5, 2, 1], [1, 3, 3, 1]
@@ -29,9 +28,9 @@ WINDOWED = {
 
 
 def windowed(op, x, **options):
-    """TensorFlow's shape function refuses what its kernel takes, so the shape is hidden."""
+    """TensorFlow's shape function refuses what its kernel takes, so the shape is hidden from it."""
     return case(
-        op, lambda x: WINDOWED[op](tf.compat.v1.placeholder_with_default(x, [None] * 4)), x, **options
+        op, lambda x: WINDOWED[op](tf.compat.v1.placeholder_with_default(x, [None] * 4)), fixed(x), **options
     )
 
 
@@ -48,8 +47,8 @@ test_op = table(CASES)
 test_more = pytest.mark.slow(table(MORE))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("op", WINDOWED)
-def test_every_small_image(op):
-    sizes = itertools.product(range(12), range(7))
-    sweep(WINDOWED[op], ([floats(2, height, width, 2)] for height, width in sizes))
+def test_of_an_unknown_size_that_is_an_error_past_one_stride():
+    model = ttf.compile(tf.function(WINDOWED["Conv2D"], input_signature=[tf.TensorSpec([1, None, 5, 2])]))
+    assert model(floats(1, 2, 5, 2)).shape == (1, 0, 2, 3)
+    with pytest.raises(ttf.RunError, match="the window is larger"):
+        model(floats(1, 1, 5, 2))

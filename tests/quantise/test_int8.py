@@ -154,7 +154,7 @@ def test_state_and_fallback_beside_calibration():
         calls.assign_add(1)
         return two_layers(tf.strings.to_number(tf.strings.as_string(x))), calls.read_value()
 
-    options = {"precision": "int8", "calibration": samples(8, 64), "fallback": True}
+    options = {"precision": "int8", "calibration": samples(8, 64), "host_ops": ["AsString"]}
     result, count = ttf.compile(traced(function, ROWS), **options)(ROWS)
     assert count == 1
     assert 25 < snr(result, two_layers(ROWS)) < 60

@@ -4,8 +4,8 @@
  *
  * Without PATH the model is the one that the driver is linked to. Each call is a count of inputs and then those; each
  * answer is a status and then the outputs or a message. A tensor is its dtype's code and bits, its rank, its dims and
- * its elements, with no bits if it is left out, and every number is an int64. Several callers then all make every call
- * again at once, and must get the same bytes unless the model has state.
+ * its elements, with no bits if it is left out, and every number is an int64. A string is its length and its bytes.
+ * Several callers then all make every call again at once, and must get the same bytes unless the model has state.
  */
 #include <pthread.h>
 #include <stdbool.h>
@@ -34,6 +34,20 @@ static size_t bytes_of(const DLTensor* tensor) {
   return bytes;
 }
 
+/* How many strings it has. */
+static size_t strings_in(const DLTensor* tensor) {
+  return tensor->dtype.code == kDLOpaqueHandle ? bytes_of(tensor) / sizeof(ttf_string) : 0;
+}
+
+static bool same(const DLTensor* a, const DLTensor* b) {
+  if (bytes_of(a) != bytes_of(b)) return false;
+  const ttf_string *x = a->data, *y = b->data;
+  for (size_t k = 0; k < strings_in(a); k++) {
+    if (x[k].size != y[k].size || memcmp(x[k].data, y[k].data, x[k].size)) return false;
+  }
+  return strings_in(a) || !memcmp(a->data, b->data, bytes_of(a));
+}
+
 static void* read_bytes(size_t count) {
   void* bytes = malloc(count);
   REQUIRE(fread(bytes, 1, count, stdin) == count);
@@ -46,7 +60,11 @@ static DLTensor read_tensor(void) {
   free(head);
   if (!tensor.dtype.bits) return (DLTensor){0};
   tensor.shape = read_bytes(tensor.ndim * sizeof(int64_t));
-  tensor.data = read_bytes(bytes_of(&tensor));
+  ttf_string* items = tensor.data = strings_in(&tensor) ? malloc(bytes_of(&tensor)) : read_bytes(bytes_of(&tensor));
+  for (size_t k = 0; k < strings_in(&tensor); k++) {
+    REQUIRE(fread(&items[k].size, sizeof(int64_t), 1, stdin));
+    items[k].data = read_bytes(items[k].size);
+  }
   return tensor;
 }
 
@@ -55,7 +73,9 @@ static void write_number(int64_t number) { fwrite(&number, sizeof number, 1, std
 static void write_tensor(const DLTensor* tensor) {
   write_number(tensor->dtype.code), write_number(tensor->dtype.bits), write_number(tensor->ndim);
   for (int axis = 0; axis < tensor->ndim; axis++) write_number(tensor->shape[axis]);
-  fwrite((char*)tensor->data + tensor->byte_offset, 1, bytes_of(tensor), stdout);
+  const ttf_string* items = tensor->data;
+  for (size_t k = 0; k < strings_in(tensor); k++) write_number(items[k].size), fwrite(items[k].data, 1, items[k].size, stdout);
+  if (!strings_in(tensor)) fwrite((char*)tensor->data + tensor->byte_offset, 1, bytes_of(tensor), stdout);
 }
 
 static void answer(Run* run) {
@@ -71,8 +91,7 @@ static void* repeat_all(void* unused) {
   for (const Run* run = runs; run; run = run->next) {
     REQUIRE(ttf_run(model, NULL, run->inputs, run->input_count, outputs, output_count) == run->status);
     for (int k = 0; !run->status && k < output_count; k++) {
-      const DLTensor *first = &run->outputs[k]->dl_tensor, *again = &outputs[k]->dl_tensor;
-      REQUIRE(has_state || (bytes_of(first) == bytes_of(again) && !memcmp(first->data, again->data, bytes_of(first))));
+      REQUIRE(has_state || same(&run->outputs[k]->dl_tensor, &outputs[k]->dl_tensor));
       outputs[k]->deleter(outputs[k]);
     }
   }
@@ -80,7 +99,10 @@ static void* repeat_all(void* unused) {
 }
 
 static void free_run(Run* run) {
-  for (int k = 0; k < run->input_count; k++) free(run->inputs[k].shape), free(run->inputs[k].data);
+  for (DLTensor* input = run->inputs; input < run->inputs + run->input_count; input++) {
+    for (size_t k = 0; k < strings_in(input); k++) free((void*)((ttf_string*)input->data)[k].data);
+    free(input->shape), free(input->data);
+  }
   for (int k = 0; !run->status && k < output_count; k++) run->outputs[k]->deleter(run->outputs[k]);
   free(run->inputs), free(run->outputs), free(run);
 }

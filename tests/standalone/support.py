@@ -21,7 +21,7 @@ WARNINGS = ("-Wall", "-Wextra", "-Werror")
 FOR_EVER = 2**31 - 1
 WIDTH, TOTALS = 512, 1 << 16
 # By DLPack's codes.
-TYPE_NAMES = ["int", "uint", "float", None, "bfloat", "complex", "bool"]
+TYPE_NAMES = ["int", "uint", "float", "object", "bfloat", "complex", "bool"]
 
 
 def traced(function, **specs):
@@ -119,6 +119,10 @@ def _encoded(value):
         return _numbers(0, 0, 0)
     array = np.asarray(value)
     code = TYPE_NAMES.index(array.dtype.name.rstrip("0123456789"))
+    if array.dtype == object:
+        return _numbers(code, 128, array.ndim, *array.shape) + b"".join(
+            _numbers(len(x)) + x for x in array.flat
+        )
     return _numbers(code, 8 * array.itemsize, array.ndim, *array.shape) + array.tobytes()
 
 
@@ -134,6 +138,10 @@ def _answer(stream, output_count):
 
 def _decoded(stream):
     code, bits, rank = _read_numbers(stream, 3)
-    name = TYPE_NAMES[code]
+    if (name := TYPE_NAMES[code]) == "object":
+        array = np.empty(_read_numbers(stream, rank), object)
+        for position in np.ndindex(array.shape):
+            array[position] = stream.read(*_read_numbers(stream, 1))
+        return array
     array = np.empty(_read_numbers(stream, rank), numpy_dtype(name if name == "bool" else f"{name}{bits}"))
     return np.frombuffer(stream.read(array.nbytes), array.dtype).reshape(array.shape)

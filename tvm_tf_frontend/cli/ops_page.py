@@ -8,12 +8,13 @@ _HEADER = """\
 Written by `python -m tvm_tf_frontend.cli.ops_page`; `tvm-tf ops` prints the same list.
 
 These {count} ops compile with no TensorFlow at run time. Unless a limit is named, each takes every
-attribute value and numeric dtype of TensorFlow's CPU kernel, scalars, empty tensors, unknown dims and
+attribute value and dtype of TensorFlow's CPU kernel, scalars, empty tensors, unknown dims and
 operands that are not constant. Any other op is folded if its operands are constant, and otherwise needs
 [fallback](fallback.md) or [a rule](adding-an-op.md).
 
-Two limits hold for all. Every tensor's rank must be known, so an operand whose length is a rank, such as
-Reshape's shape, must have a known length. And strings are not compiled.
+Two limits hold for all. Compiled code needs each tensor's rank, so an operand whose length is a rank, such as
+Reshape's shape, needs a known length unless [a later op settles it](models.md). And [strings](text.md) do
+not go through `Cast`, `ParallelConcat`, the scatters that add, or the `Xla` ops.
 """
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..emit import Builder, Tensor
+from ..emit.spans import Spans
 from ..emit.values import Opaque, Value
 from ..errors import GraphError, UnsupportedError
 from ..graph.edit import dtype_of
@@ -14,7 +15,8 @@ from ..rules.registry import Matmul
 from ..symbolic import dtypes
 from ..tf import ops
 from ..tf.proto.encode import tensor_shape
-from ..tf.proto.shapes import Inference
+from ..tf.proto.shapes import Inference, checks_ranks
+from . import elements
 from .unsupported import NoRule
 
 # Attributes that choose among ways to get the same result.
@@ -44,12 +46,19 @@ def convert_node(
     if is_ours and node.op not in ("Identity", "IdentityN", "Assert"):
         _refuse_host_values(operands)
     if not rule.any_value:
-        _require_numeric(operands)
-    arguments = [operands[group] for group in ops.input_groups(node)]
+        _require_tensors(operands, may_be_spans=rule.strings or node.op in elements.OPS)
     keywords = _keywords(node, rule)
     if is_ours and "matmul" in rule.keywords:
         keywords["matmul"] = matmul
-    results = b.specialise(lambda: _as_list(rule.convert(b, *arguments, **keywords)))
+
+    def apply(operands: Sequence[Value]) -> list[Value]:
+        arguments = [operands[group] for group in ops.input_groups(node)]
+        return b.specialise(lambda: _as_list(rule.convert(b, *arguments, **keywords)))
+
+    if is_ours and elements.needs_stand_ins(node, operands):
+        results = elements.through_stand_ins(b, node, operands, apply)
+    else:
+        results = apply(operands)
     _check_results(node, results)
     return results
 
@@ -60,7 +69,7 @@ def why_invalid(node: Node, operands: Sequence[Value]) -> str | None:
         listed = ", ".join(dict.fromkeys(x for x in node.attrs.values() if isinstance(x, DType)))
         return f"TensorFlow has no CPU kernel for it on {listed}"
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    if len(tensors) < len(operands) or next(node.subgraphs(), None):
+    if len(tensors) < len(operands) or next(node.subgraphs(), None) or not checks_ranks(node.op):
         return None
     declared = ops.arg_dtypes(ops.input_args(node.op), node.attrs) if ops.op_def(node.op) else ()
     arguments = [
@@ -106,18 +115,23 @@ def _fold(b: Builder, node: Node, operands: Sequence[Any], rule: Rule | None) ->
     if arrays is None:
         return None
     pairs = zip(node.dtypes or (), arrays, strict=True)
-    return [Tensor(dtypes.plain(dtype), array.shape, array) for dtype, array in pairs]
+    return [
+        b.constant(array) if dtype == "string" else Tensor(dtypes.plain(dtype), array.shape, array)
+        for dtype, array in pairs
+    ]
 
 
 def _refuse_host_values(operands: Sequence[Value]) -> None:
     for operand in operands:
-        if isinstance(operand, Opaque) and operand.dtype != "string":
-            what = "a tensor of unknown rank" if operand.dtype in dtypes.NUMERIC else f"a {operand.dtype}"
+        if isinstance(operand, Opaque):
+            what = "a tensor of unknown rank" if operand.dtype in dtypes.COMPILED else f"a {operand.dtype}"
             raise UnsupportedError(f"it reads {what} that TensorFlow made")
 
 
-def _require_numeric(operands: Sequence[Value]) -> None:
+def _require_tensors(operands: Sequence[Value], *, may_be_spans: bool) -> None:
     for operand in operands:
+        if may_be_spans and isinstance(operand, Spans):
+            continue
         if not isinstance(operand, Tensor) or operand.dtype not in dtypes.NUMERIC:
             what = getattr(operand, "dtype", "resource") if not hasattr(operand, "length") else "variant"
             raise UnsupportedError(

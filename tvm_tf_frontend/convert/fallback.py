@@ -1,15 +1,17 @@
 """Conversion with some nodes left to TensorFlow, and the ways out that are offered without it."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..emit import Builder, Tensor
-from ..emit.kinds import field
+from ..emit.kinds import field, kind_for, kind_of
 from ..emit.values import Opaque, Resource, Value
 from ..errors import UnsupportedError, UsageError
 from ..graph import clusters
@@ -36,7 +38,7 @@ from .unsupported import unsupported_nodes
 
 _log = logging.getLogger("tvm_tf_frontend")
 
-_COMPILED = dtypes.NUMERIC | dtypes.QUANTISED
+_COMPILED = dtypes.COMPILED | dtypes.QUANTISED
 # Each refusal costs a conversion. After this many of like nodes, the rest of them go to the host untried.
 _PATIENCE = 3
 # A variable might be TensorFlow's in one signature, and compiled in another.
@@ -52,7 +54,7 @@ def convert(
     host_ops: Iterable[str] = (),
 ) -> Conversion:
     """With `fallback`, what cannot be compiled runs in TensorFlow. So do the op types in `host_ops`."""
-    chooser = _Chooser(supported_ops() | set(rules or ()), fallback, _op_names(host_ops))
+    chooser = _Chooser(supported_ops() | set(rules or ()), fallback, _op_names(host_ops), source.assets)
     if source.others and chooser.named:
         raise UsageError(f"`host_ops` {_ONE_SIGNATURE}")
     if source.others and fallback:
@@ -102,13 +104,16 @@ def _op_names(host_ops: Iterable[str]) -> set[str]:
 class _Chooser:
     """Which nodes go to the host. Whether a rule takes a node shows only when it is tried."""
 
-    def __init__(self, supported: Collection[str], fallback: bool, named: set[str]) -> None:
+    def __init__(
+        self, supported: Collection[str], fallback: bool, named: set[str], assets: Iterable[Path]
+    ) -> None:
+        self._assets = {*map(os.fsencode, assets)}
         self.supported, self.fallback, self.named = supported, fallback, named
         self._refused: dict[str, str] = {}
         self._refusals: Counter[Any] = Counter()
 
     def policy(self) -> Policy:
-        return Policy(_COMPILED, self._folds, self._reason, strings=self.fallback)
+        return Policy(_COMPILED, self._folds, self._reason)
 
     def learn(self, error: UnsupportedError) -> bool:
         """Note a refusal, and say whether another attempt can do better."""
@@ -127,6 +132,13 @@ class _Chooser:
     def _reason(self, node: Node) -> str:
         if not self.named.isdisjoint([node.op, node.attrs.get(FORMER_OP)]):
             return "it is named in host_ops"
+        value = node.attrs.get("_value")
+        if (
+            node.attrs.get("dtype") == "string"
+            and np.shape(value) == ()
+            and np.asarray(value).item() in self._assets
+        ):
+            return "it holds the path of an asset, which moves with the model"
         if not self.fallback or ops.op_def(node.op) is None:
             return ""
         if node.op not in self.supported:
@@ -155,7 +167,7 @@ class _Calls:
             raise UnsupportedError("a list or a handle cannot pass from compiled code to TensorFlow")
         self.clusters[cluster] = input_dtypes(cluster.graph, values)
         number = list(self.clusters).index(cluster)
-        arguments = [b.expr(value) if isinstance(value, Tensor) else b.use(value.var) for value in values]
+        arguments = [kind_of(value).box(b, value) for value in values]
         b.forbid_speculation()
         returned = b.call_packed(RUN_CLUSTER, int64(number), *arguments)
         inferred = infer(cluster.graph, values)
@@ -170,16 +182,15 @@ def _result(b: Builder, var: Any, inferred: Any) -> Value:
     """A result of unknown rank stays opaque, which sends its readers to the host as well."""
     dtype = dtypes.plain(inferred.dtype.base_dtype.name)
     shape = None if inferred.shape.rank is None else tuple(inferred.shape.as_list())
-    if dtype not in dtypes.NUMERIC or shape is None:
+    if dtype not in dtypes.COMPILED or shape is None:
         return Opaque(dtype, var, shape)
-    return b.typed(var, [b.new_symbol() if size is None else size for size in shape], dtype)
+    return kind_for(dtype, shape).unbox(b, var)
 
 
 def suggest_cut(source: Source, refused: Iterable[Node]) -> dict[str, list[str]]:
     """The `inputs` and `outputs` options that would leave these nodes out. Empty if there are none."""
     graph = source.graph
-    strings = (node for node in graph.walk() if _computes_strings(node))
-    cut = find_cut(graph, {*refused, *strings}, _COMPILED)
+    cut = find_cut(graph, set(refused), _COMPILED)
     if cut is None:
         return {}
     names = dict(zip(graph.inputs, source.input_names, strict=True))
@@ -187,12 +198,6 @@ def suggest_cut(source: Source, refused: Iterable[Node]) -> dict[str, list[str]]
     if len(cut.kept) < len(graph.outputs):
         options["outputs"] = [*(source.output_names[index] for index in cut.kept), *map(str, cut.outputs)]
     return {option: listed for option, listed in options.items() if listed}
-
-
-def _computes_strings(node: Node) -> bool:
-    return (
-        "string" in (node.dtypes or ()) and node.op not in ("Const", "Identity", "_Arg") and bool(node.inputs)
-    )
 
 
 def _with_ways_out(error: UnsupportedError, source: Source, chooser: _Chooser) -> UnsupportedError:

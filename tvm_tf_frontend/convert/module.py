@@ -11,12 +11,13 @@ from tvm import relax
 
 from ..dialect import FUNCTION_NAME
 from ..emit import Builder, Dim, Tensor
-from ..emit.emitter import ANY
+from ..emit.kinds import kind_of
 from ..emit.tensors import to_tvm
 from ..emit.values import Opaque, Value, Variable
 from ..errors import UnsupportedError, UsageError
 from ..graph.ir import Node
 from ..rules import RULES, Rule
+from ..runtime import strings
 from ..runtime.feeds import as_default
 from ..runtime.interface import ATTRIBUTE, Interface, Signature, TensorSpec
 from ..symbolic import dtypes
@@ -41,7 +42,7 @@ class _Function:
 
     source: Source
     b: Builder
-    inputs: Sequence[Tensor | Opaque]
+    inputs: Sequence[Tensor]
     outputs: Sequence[Any]
     loops: tuple[Loop, ...]
 
@@ -75,7 +76,7 @@ def convert(
     state, first = _state(functions), functions[0]
     signatures = [_finish(f, f"main_{k}" if k else "main", state) for k, f in enumerate(functions)]
     if state:
-        initial = relax.Tuple([relax.const(to_tvm(variable.initial)) for variable in state.values()])
+        initial = relax.Tuple([_constant(variable.initial) for variable in state.values()])
         _add_public(first.b, "initial_state", [], relax.SeqExpr([], initial), {})
     tidy = [relax.transform.CanonicalizeBindings(), relax.transform.DeadCodeElimination()]
     module = _publish(tvm.transform.Sequential(tidy)(blocks.get()))
@@ -119,6 +120,12 @@ def _state(functions: Sequence[_Function]) -> dict[str, Variable]:
     return {name: variable for f in functions for name, variable in f.variables(f.b.persistent).items()}
 
 
+def _constant(array: Any) -> relax.Expr:
+    if array.dtype == object:
+        return relax.Tuple([*map(_constant, strings.pack(array))])
+    return relax.const(to_tvm(array))
+
+
 def _user_rules(rules: Mapping[str, Callable[..., Any]]) -> dict[str, Rule]:
     for op, function in rules.items():
         if not callable(function):
@@ -128,15 +135,9 @@ def _user_rules(rules: Mapping[str, Callable[..., Any]]) -> dict[str, Rule]:
     return {op: Rule(function, any_value=True) for op, function in rules.items()}
 
 
-def _input(b: Builder, node: Node, name: str, named: dict[str, Dim]) -> Tensor | Opaque:
+def _input(b: Builder, node: Node, name: str, named: dict[str, Dim]) -> Tensor:
     dtype, shape = dtypes.plain(node.attrs["dtype"]), node.attrs["shape"].dims
-    if dtype == "string":
-        return Opaque(
-            dtype,
-            b.parameter(name, ANY),
-            shape and tuple(size if isinstance(size, int) else None for size in shape),
-        )
-    if dtype not in dtypes.NUMERIC:
+    if dtype not in dtypes.COMPILED:
         raise UnsupportedError(
             f"input '{name}' has dtype {dtype}, which cannot be compiled; cut after it with `inputs=`"
         )
@@ -150,14 +151,14 @@ def _finish(f: _Function, name: str, state: Mapping[str, Variable]) -> Signature
     """Every function takes and returns all of the state."""
     b, source, own = f.b, f.source, f.variables(f.b.resources.values())
     results = [_result(b, *pair) for pair in zip(f.outputs, source.output_names, strict=True)]
-    fed = [value.var for value in f.inputs]
+    fed = [b.parameters[value] for value in f.inputs]
     for key, like in state.items():
         variable = own.get(key) or replace(like)
         with b.converting(variable.name, "Variable"):
             before = b.persistent.get(variable) or b.argument(variable.name, like.kept_shape, like.dtype)
             after = b.with_shape(b.scope.state.get(variable, before), like.kept_shape, _KEEP_SHAPE)
-            fed.append(before.var)
-            results.append(b.expr(after))
+            fed.append(b.parameters[before])
+            results.append(kind_of(after).box(b, after))
     weights = [tensor.var for tensor, _ in b.weights.values()]
     body = b.sequence(b.root, results[0] if len(results) == 1 else relax.Tuple(results))
     _add_public(b, name, [*fed, *weights], body, {"num_input": len(fed)} if weights else {})
@@ -186,13 +187,13 @@ def _publish(module: tvm.IRModule) -> tvm.IRModule:
 def _result(b: Builder, value: Value, name: str) -> relax.Expr:
     if isinstance(value, Opaque):
         return b.use(value.var)
-    if not isinstance(value, Tensor) or value.dtype not in dtypes.NUMERIC:
+    if not isinstance(value, Tensor) or value.dtype not in dtypes.COMPILED:
         what = f"has dtype {value.dtype}" if isinstance(value, Tensor) else "is a list or a handle"
         raise UnsupportedError(
             f"output '{name}' {what}, which cannot be compiled; choose others with `outputs=`"
         )
     with b.converting(name, "output"):
-        return b.expr(value)
+        return kind_of(value).box(b, value)
 
 
 def _add_public(

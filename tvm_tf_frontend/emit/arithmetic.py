@@ -12,7 +12,7 @@ from tvm import relax
 from .. import dialect
 from ..errors import GraphError
 from ..symbolic import dtypes
-from . import dims, maths
+from . import dims, maths, spans
 from .dims import Dim
 from .kernel import fold
 from .movement import Movement, broadcast_element, broadcasts_statically, suits_relax
@@ -90,6 +90,7 @@ class Arithmetic(Movement):
             return self.map(function, a, b, dtype="bool")
         return self.elementwise(relax_op, function, a, b, dtype="bool")
 
+    @spans.moves
     def where(self, condition: Tensor, a: Operand, b: Operand) -> Tensor:
         a, b = self._alike(a, b)
         return self.elementwise(relax.op.where, maths.where, condition, a, b, dtype=a.dtype)

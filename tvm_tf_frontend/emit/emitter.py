@@ -244,13 +244,16 @@ class Emitter:
 
     def fail(self, error: GraphError) -> None:
         """Raise at run time, here, an error that was found while converting."""
-        self._check(self.shape_expr([0]), str(error))
+        self._check(self.shape_expr([0]), self.locate(str(error)))
 
     def forbid_speculation(self) -> None:
         if self.speculating:
             raise MayRaise
 
     def locate(self, message: str) -> str:
+        """The message with the node's name, unless it has one."""
+        if message.startswith("node '"):
+            return message
         return f"node '{printable(self.node_name)}' ({printable(self.node_op)}): {message}"
 
     def _check(self, flag: relax.Expr, message: str) -> None:

@@ -7,17 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from . import kernel, maths
+from . import maths
 from .scalar import promote
-
-
-def kept(value: Any) -> Any:
-    """`value`, by way of a variable. The kernel is then no map.
-
-    TVM's simplifier expands named expressions wherever they are used, in time that doubles with
-    each level of reuse. It does not look through a variable, and LLVM removes that.
-    """
-    return kernel.Local(value).value
 
 
 def product(a: Any, b: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import dialect
 from ..symbolic import dtypes
-from . import dims, kernel, maths
+from . import dims, kernel, maths, spans
 from .builder import Builder
 from .dims import Dim, Sym
 from .scan import scan
@@ -73,6 +73,7 @@ def _require_in_range_unless(b: Builder, unused: Dim, indices: Tensor, limit: Di
     b.require_all(passes, f"an index is not in [0, {'the size' if isinstance(limit, Sym) else limit})")
 
 
+@spans.moves
 def take(b: Builder, params: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Tensor:
     """As `gather`, for indices that are sure to be in range."""
     end = axis + indices.rank - batch_dims
@@ -84,6 +85,7 @@ def take(b: Builder, params: Tensor, indices: Tensor, axis: int = 0, batch_dims:
     )
 
 
+@spans.moves
 def gather_nd(b: Builder, params: Tensor, indices: Tensor, *, checked: bool = True) -> Tensor:
     """TensorFlow's GatherNd. Unless `checked`, an index out of range gives zeros."""
     b.require(params.rank >= 1 and indices.rank >= 1, "params and indices must have rank at least 1")
@@ -143,6 +145,7 @@ def flat_positions(b: Builder, indices: Tensor, shape: Sequence[Dim]) -> Tensor:
     return b.compute(indices.shape[:-1], "int64", position, name="flat_positions")
 
 
+@spans.moves
 def scatter(b: Builder, kind: str, base: Tensor, rows: Tensor, updates: Tensor) -> Tensor:
     """`base`, with each `updates[i]` combined into `base[rows[i]]`, in order.
 

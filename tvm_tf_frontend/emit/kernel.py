@@ -14,7 +14,9 @@ import tvm
 from tvm import s_tir, tirx
 
 from .. import dialect
+from ..errors import UnsupportedError
 from ..symbolic import dtypes, encoding
+from ..tir import words
 from ..tir.writer import Writer, block, buffer, int64
 from .dims import Dim, Sym
 from .scalar import Complex, Scalar, active_kernel, scalar, stored, truth
@@ -34,8 +36,10 @@ class Kernel:
         self.updated: Tensor | None = None
         self.is_pinned = False
         self.casts_bfloat16 = False
+        self.wraps_words = False
         self._settle = settle
         self._vars: dict[Sym, tirx.Var] = {}
+        self._cells: dict[str, tirx.Buffer] = {}
         self._in_shapes: set[Sym] = set()
         self.domain = [settle(size) for size in domain]
         self._axes = [tirx.Var(f"v{axis}", "int64") for axis in range(len(domain))]
@@ -72,6 +76,10 @@ class Kernel:
             value = tirx.BufferLoad(cell, [int64(0)])
             value = tirx.Cast("bool", value) if flag else value
         return self.writer.let(value)
+
+    def cell(self, dtype: str) -> tirx.Buffer:
+        """A variable that the whole body shares. Some of TVM's passes are quadratic in their number."""
+        return self._cells.setdefault(dtype, buffer([1], dtype, "cell"))
 
     def dim(self, value: Dim) -> tirx.Expr:
         def lookup(sym: Sym) -> tirx.Var | None:
@@ -117,7 +125,8 @@ class Kernel:
         """The function, and the dims that it takes between its inputs and its outputs."""
         extents = [self.dim(size) for size in self.domain]
         reads, writes = list(self.inputs.values()), [output.buffer for output in self.outputs]
-        body = self.writer.end()
+        body = self.writer.end(first=[tirx.AllocBuffer(cell) for cell in self._cells.values()])
+        body = words.widen(body) if self.wraps_words else body
         if 0 in self.domain:
             body, extents, self._axes = tirx.Evaluate(0), [], []
         loops = [tirx.Var(f"i{axis}", "int64") for axis in range(len(extents))]
@@ -134,6 +143,7 @@ class Kernel:
             [*reads, *(self._vars[sym] for sym in scalars), *writes], block("root", body)
         )
         attributes = {"tirx.noalias": True, "s_tir": True, **dialect.attributes(composite)}
+        attributes |= {dialect.WIDE_WORDS: True} if self.wraps_words else {}
         return function.with_attr(attributes), scalars
 
     def _spans(self, index: Scalar, size: Dim) -> bool:
@@ -147,6 +157,8 @@ class Kernel:
         return self._vars[sym]
 
     def _buffer(self, shape: Sequence[Dim], dtype: str, name: str) -> tirx.Buffer:
+        if dtype not in dtypes.NUMERIC:
+            raise UnsupportedError(f"it cannot be compiled for dtype {dtype}")
         self._in_shapes.update(size for size in shape if isinstance(size, Sym))
         extents = [self._var(size) if isinstance(size, Sym) else size for size in shape]
         return buffer(extents + [2] * (dtype in dtypes.COMPLEX), dtypes.real(dtype), name)
@@ -208,7 +220,11 @@ class LocalArray:
     """A few mutable integers or floats. They start uninitialised."""
 
     def __init__(self, size: int, dtype: str) -> None:
-        self._storage, self.dtype = active_kernel.get().writer.allocate(size, dtype), dtype
+        writer = active_kernel.get().writer
+        self._storage, self.dtype = writer.allocate(size, dtype), dtype
+        # TVM shrinks a buffer to the region that it sees used, and takes a Local in an index for a
+        # constant. It leaves alone a buffer that has an alias.
+        writer.add(tirx.DeclBuffer(buffer([size], dtype, "alias"), data=self._storage.data))
 
     def __getitem__(self, index: Any) -> Any:
         return _snapshot(Scalar(tirx.BufferLoad(self._storage, [scalar(index, "int64").expr])))
@@ -237,6 +253,27 @@ def repeat_while(condition: Callable[[], Any]) -> Iterator[None]:
     with active_kernel.get().writer.repeat_while((going.live > 0).expr):
         yield
         going.value = truth(condition())
+
+
+def kept(value: Any) -> Any:
+    """`value`, computed once and held in a variable. The kernel is then no map.
+
+    TVM's simplifier expands named expressions wherever they are used, in time that doubles with
+    each level of reuse. It does not look through a variable, and LLVM removes that.
+    """
+    value = scalar(value)
+    if isinstance(value, Complex):
+        return Complex(kept(value.real), kept(value.imag))
+    if value.dtype == "bool":
+        return kept(value.astype("int32")) > 0
+    kernel = active_kernel.get()
+    kernel.writer.store(cell := kernel.cell(value.dtype), [0], value.expr)
+    return _snapshot(Scalar(tirx.BufferLoad(cell, [int64(0)])))
+
+
+def wrap_words() -> None:
+    """Declare that the kernel's uint64 arithmetic overflows on purpose, as a hash's does."""
+    active_kernel.get().wraps_words = True
 
 
 def when(condition: Any) -> Any:

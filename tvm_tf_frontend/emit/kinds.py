@@ -17,8 +17,9 @@ from ..errors import UnsupportedError
 from ..symbolic import algebra as ix
 from ..symbolic import dtypes, overflow
 from ..tir.writer import int64
-from . import buffers
+from . import buffers, spans
 from .dims import Dim
+from .spans import Spans
 from .values import Dense, Maybe, Opaque, Resource, Tensor, TensorList, Value
 
 Partial = tuple[Dim | None, ...]
@@ -42,6 +43,8 @@ class TensorKind:
     shape: Partial
     # A scalar that is known not to be negative travels as a symbol: a loop's counter needs no kernel.
     is_count: bool = False
+    # For Spans, whose box is packed: a tuple of the spans and the heap's box.
+    heap: "TensorKind | None" = None
 
     def join(self, other: "TensorKind") -> "TensorKind":
         if len(self.shape) != len(other.shape):
@@ -49,17 +52,28 @@ class TensorKind:
                 f"a value has rank {len(self.shape)} on one path and {len(other.shape)} on another; "
                 "ranks must be known"
             )
-        return TensorKind(self.dtype, _common(self.shape, other.shape), self.is_count and other.is_count)
+        if (self.heap is None) != (other.heap is None):
+            raise UnsupportedError("a value is ragged on one path and not on another")
+        shape, heap = _common(self.shape, other.shape), join(self.heap, other.heap)
+        return TensorKind(self.dtype, shape, self.is_count and other.is_count, heap)
 
     def forget(self, hidden: Forget) -> "TensorKind":
-        return replace(self, shape=tuple(map(hidden, self.shape)))
+        return replace(
+            self, shape=tuple(map(hidden, self.shape)), heap=self.heap and self.heap.forget(hidden)
+        )
 
     def box(self, b: Any, value: Tensor) -> relax.Expr:
+        if self.heap:
+            packed = spans.pack(b, value)
+            return b.bind(relax.Tuple([b.expr(packed.spans), self.heap.box(b, packed.heap)]))
         return b.shape_expr(b.ints(value)) if self.is_count else b.expr(value)
 
     def unbox(self, b: Any, var: relax.Var) -> Tensor:
         if self.is_count:
             return b.constant(b.symbols_from(var, 1, is_size=False)[0], self.dtype)
+        if self.heap:
+            own = TensorKind("int64", self.shape).unbox(b, field(b, var, 0))
+            return spans.over(self.heap.unbox(b, field(b, var, 1)), own, self.dtype, is_packed=True)
         shape = [b.new_symbol() if size is None else size for size in self.shape]
         b.note_allocated(shape, self.dtype)
         return b.typed(var, shape, self.dtype)
@@ -77,7 +91,7 @@ class ListKind:
     @property
     def is_dense(self) -> bool:
         known = self.length is not None and isinstance(self.element, TensorKind)
-        return self.may_be_dense and known and None not in self.element.shape
+        return self.may_be_dense and known and None not in self.element.shape and not self.element.heap
 
     def join(self, other: "ListKind") -> "ListKind":
         mine, theirs = self.declared, other.declared
@@ -208,9 +222,17 @@ class HandleKind:
         return self.resource
 
 
-def kind_of(value: Value, *, compact: bool = False) -> Kind:
+def kind_for(dtype: str, shape: Partial) -> TensorKind:
+    """The kind of a tensor of numbers or strings that comes from outside."""
+    return TensorKind(dtype, shape, heap=TensorKind("uint8", (None,)) if dtype == "string" else None)
+
+
+def kind_of(value: Value, *, compact: bool = False) -> Any:
     """With `compact`, counts and lists get cheaper boxes, which differ from those of wider kinds."""
     match value:
+        case Spans():
+            heap = replace(kind_of(value.heap), shape=(None, *value.heap.shape[1:]))
+            return TensorKind(value.dtype, value.shape, heap=heap)
         case Tensor():
             return TensorKind(value.dtype, value.shape, compact and _is_count(value))
         case TensorList():
@@ -230,6 +252,8 @@ def layout_of(kinds: Sequence[Kind]) -> tvm.ir.TupleType:
 
 def _box_type(kind: Kind) -> Any:
     count = relax.ShapeType(ndim=1)
+    if isinstance(kind, TensorKind) and kind.heap:
+        return layout_of([TensorKind("int64", kind.shape), kind.heap])
     if isinstance(kind, TensorKind):
         rank = len(kind.shape) + (kind.dtype in dtypes.COMPLEX)
         return count if kind.is_count else relax.TensorType(dtype=dtypes.real(kind.dtype), ndim=rank)

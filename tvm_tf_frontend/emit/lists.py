@@ -12,11 +12,12 @@ from tvm import relax
 from .. import dialect
 from ..errors import GraphError, UnsupportedError
 from ..symbolic import dtypes
-from . import buffers, dims
+from . import buffers, dims, spans
 from .control import Control
 from .dims import Dim
 from .emitter import ANY
-from .kinds import EitherKind, Partial, TensorKind, field, join, kind_of
+from .kinds import EitherKind, Partial, TensorKind, field, join, kind_for, kind_of
+from .spans import Spans
 from .values import Dense, Maybe, Tensor, TensorList
 
 _UNKNOWN_SHAPE = "an element that was never written is needed, and its shape is not known"
@@ -24,7 +25,7 @@ _UNKNOWN_SHAPE = "an element that was never written is needed, and its shape is 
 
 def new(b: Control, dtype: str, length: Dim = 0, declared: Partial | None = None) -> TensorList:
     """A list none of whose elements is written."""
-    if dtype not in dtypes.NUMERIC and dtype != "variant":
+    if dtype not in dtypes.NUMERIC | {"string", "variant"}:
         raise UnsupportedError(f"a list of {dtype} cannot be compiled")
     return TensorList(dtype, b.size(length), b.call_packed(dialect.LIST_NEW), declared=declared)
 
@@ -35,13 +36,7 @@ def from_rows(b: Control, rows: Tensor, declared: Partial | None = None) -> Tens
         rows = b.with_shape(
             rows, [None, *map(_certain, declared)], "the rows do not have the list's element shape"
         )
-    return TensorList(
-        rows.dtype,
-        rows.shape[0],
-        rows=rows,
-        declared=declared,
-        element=TensorKind(rows.dtype, rows.shape[1:]),
-    )
+    return TensorList(rows.dtype, rows.shape[0], rows=rows, declared=declared, element=_row_kind(rows))
 
 
 def numbered(b: Control, positions: Tensor) -> Tensor:
@@ -135,7 +130,7 @@ def scatter(
         return from_rows(b, rows, values.declared)
     index = _reader(b, indices)
     # Should there be no rows, the list has still learnt the shape of its elements.
-    start = replace(values, element=join(values.element, TensorKind(rows.dtype, rows.shape[1:])))
+    start = replace(values, element=join(values.element, _row_kind(rows)))
     return b.for_loop(count, [start], lambda i, values: [write(values, index(i), b.row(rows, i))])[0]
 
 
@@ -165,25 +160,7 @@ def concat(b: Control, values: TensorList, requested: Partial | None = None) -> 
     known = element_shape(values, requested)
     b.require(known != (), "scalars cannot be concatenated")
     tail = _shape_from_first(b, values, values.length, lambda i: i, requested, skip=1)
-
-    def measure(i: Dim, lengths: Tensor, total: Tensor) -> list[Tensor]:
-        count = get(b, values, i, requested).shape[0]
-        return [
-            buffers.write_rows(b, lengths, i, b.constant([count], "int64")),
-            b.constant(b.integer(total) + count, "int64"),
-        ]
-
-    def copy(i: Dim, whole: Tensor, offset: Tensor) -> list[Tensor]:
-        part = b.with_shape(
-            get(b, values, i, requested), [None, *tail], "the elements must match off their first axis"
-        )
-        start = b.integer(offset)
-        return [buffers.write_rows(b, whole, start, part), b.constant(start + part.shape[0], "int64")]
-
-    zero = b.constant(0, "int64")
-    lengths, total = b.for_loop(values.length, [buffers.allocate(b, [values.length], "int64"), zero], measure)
-    whole = buffers.allocate(b, [b.size(b.integer(total)), *tail], values.dtype)
-    return b.for_loop(values.length, [whole, zero], copy)[0], lengths
+    return _concatenate(b, values.length, lambda i: get(b, values, i, requested), _like(values), tail)
 
 
 def element_shape(values: TensorList, requested: Partial | None = None) -> Partial | None:
@@ -279,7 +256,7 @@ def _as_declared(b: Control, values: TensorList, element: Any) -> Any:
 
 def _fits_dense(b: Control, values: TensorList, element: Any) -> bool:
     """A list becomes dense with its first element, if that comes in a loop."""
-    if not isinstance(element, Tensor) or 0 in element.shape:
+    if not isinstance(element, Tensor) or isinstance(element, Spans) or 0 in element.shape:
         return False
     if values.dense:
         return not values.shared and element.shape == values.element.shape
@@ -345,13 +322,56 @@ def _gather(
 ) -> Tensor:
     shape = _shape_from_first(b, values, count, position, requested)
 
-    def copy(i: Dim, whole: Tensor) -> list[Tensor]:
-        element = b.with_shape(
-            get(b, values, position(i), tuple(shape)), shape, "the elements must have one shape"
-        )
-        return [buffers.write_rows(b, whole, i, b.expand_dims(element, 0))]
+    def row(i: Dim) -> Tensor:
+        element = get(b, values, position(i), tuple(shape))
+        return b.expand_dims(b.with_shape(element, shape, "the elements must have one shape"), 0)
 
-    return b.for_loop(count, [buffers.allocate(b, [count, *shape], values.dtype)], copy)[0]
+    if _like(values).heap:
+        return b.with_shape(_concatenate(b, count, row, _like(values), shape)[0], [count, *shape])
+    whole = buffers.allocate(b, [count, *shape], values.dtype)
+    return b.for_loop(count, [whole], lambda i, whole: [buffers.write_rows(b, whole, i, row(i))])[0]
+
+
+def _concatenate(
+    b: Control, count: Dim, piece: Callable[[Dim], Any], like: TensorKind, tail: Sequence[Dim]
+) -> tuple[Tensor, Tensor]:
+    """`piece(0)`, `piece(1)` and so on, joined along their first axis, and how long each is."""
+    if like.heap:
+        plain = TensorKind("int64", ())
+        sizes, lengths = _concatenate(b, count, lambda i: spans.lengths(b, piece(i)), plain, tail)
+
+        def heap_of(i: Dim) -> Tensor:
+            return spans.pack(b, piece(i)).heap
+
+        inner = _first_or(b, count, like.heap.shape[1:], lambda: heap_of(0).shape[1:])
+        heap, _ = _concatenate(b, count, heap_of, like.heap, inner)
+        return spans.with_lengths(b, heap, sizes, like.dtype), lengths
+
+    def measure(i: Dim, lengths: Tensor, total: Tensor) -> list[Tensor]:
+        rows = piece(i).shape[0]
+        return [
+            buffers.write_rows(b, lengths, i, b.constant([rows], "int64")),
+            b.constant(b.integer(total) + rows, "int64"),
+        ]
+
+    def copy(i: Dim, whole: Tensor, offset: Tensor) -> list[Tensor]:
+        part = b.with_shape(piece(i), [None, *tail], "the elements must match off their first axis")
+        start = b.integer(offset)
+        return [buffers.write_rows(b, whole, start, part), b.constant(start + part.shape[0], "int64")]
+
+    zero = b.constant(0, "int64")
+    lengths, total = b.for_loop(count, [buffers.allocate(b, [count], "int64"), zero], measure)
+    whole = buffers.allocate(b, [b.size(b.integer(total)), *tail], like.dtype)
+    return b.for_loop(count, [whole, zero], copy)[0], lengths
+
+
+def _like(values: TensorList) -> TensorKind:
+    """The dtype of the elements, and of their heap."""
+    return values.element if isinstance(values.element, TensorKind) else kind_for(values.dtype, ())
+
+
+def _row_kind(rows: Tensor) -> TensorKind:
+    return replace(kind_of(rows), shape=rows.shape[1:])
 
 
 def _shape_from_first(
@@ -366,25 +386,35 @@ def _shape_from_first(
     known: Any = element_shape(values, requested)
     if known is None:
         raise GraphError(_UNKNOWN_SHAPE)
-    if None not in map(_certain, known[skip:]):
-        return list(known[skip:])
 
     def declared() -> Sequence[Dim]:
         b.require(None not in known[skip:], "the list is empty, and the shape of its elements is not known")
         return [b.size(size) for size in known[skip:]]
 
+    return _first_or(
+        b, count, known[skip:], lambda: get(b, values, position(0), requested).shape[skip:], declared
+    )
+
+
+def _first_or(
+    b: Control,
+    count: Dim,
+    known: Partial,
+    first: Callable[[], Sequence[Dim]],
+    if_empty: Callable[[], Sequence[Dim]] | None = None,
+) -> list[Dim]:
+    """A shape that is known in part. The rest is that of the first element, or without one 0 by default."""
+    certain: Any = [*map(_certain, known)]
+    if None not in certain:
+        return certain
+
     def as_counts(shape: Sequence[Dim]) -> list[Tensor]:
         return [b.constant(size, "int64") for size in shape]
 
     counts = b.branch(
-        count > 0,
-        lambda: as_counts(get(b, values, position(0), requested).shape[skip:]),
-        lambda: as_counts(declared()),
+        count > 0, lambda: as_counts(first()), lambda: as_counts(if_empty() if if_empty else [0] * len(known))
     )
-    return [
-        b.integer(read) if _certain(size) is None else size
-        for size, read in zip(known[skip:], counts, strict=True)
-    ]
+    return [b.integer(read) if size is None else size for size, read in zip(certain, counts, strict=True)]
 
 
 def _reader(b: Control, vector: Tensor) -> Callable[[Dim], Dim]:

@@ -9,7 +9,7 @@ from tvm import relax
 
 from ..errors import GraphError
 from ..symbolic import dtypes
-from . import dims, maths
+from . import dims, maths, spans
 from .dims import Dim, Sym
 from .tensors import SMALL, TensorEmitter
 from .values import Tensor
@@ -23,6 +23,7 @@ def suits_relax(*tensors: Tensor) -> bool:
 
 
 class Movement(TensorEmitter):
+    @spans.keeps_order
     def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         """One dim may be the literal -1."""
         shape = list(shape)
@@ -43,6 +44,7 @@ class Movement(TensorEmitter):
     def expand_dims(self, x: Tensor, axis: int) -> Tensor:
         return self.reshape(x, [*x.shape[:axis], 1, *x.shape[axis:]])
 
+    @spans.moves
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
         if sorted(order) != list(range(x.rank)):
             raise GraphError(f"{list(order)} is not a permutation of {x.rank} axes")
@@ -61,6 +63,7 @@ class Movement(TensorEmitter):
         order.insert(destination % x.rank, source % x.rank)
         return self.transpose(x, order)
 
+    @spans.moves
     def slice(
         self, x: Tensor, begin: Sequence[Dim], shape: Sequence[Dim], steps: Sequence[Dim] | None = None
     ) -> Tensor:
@@ -90,6 +93,7 @@ class Movement(TensorEmitter):
         """`x[index]` along an axis, which goes. The caller has checked the range."""
         return self.reshape(self.slice_axis(x, axis, index, 1), [*x.shape[:axis], *x.shape[axis + 1 :]])
 
+    @spans.moves
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         common = parts[0].shape
         for part in parts[1:]:
@@ -164,6 +168,7 @@ class Movement(TensorEmitter):
         memo["covers", wide] = {a, b, *memo.get(("covers", a), ()), *memo.get(("covers", b), ())}
         return wide
 
+    @spans.moves
     def broadcast_to(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         target = tuple(self.size(size) for size in shape)
         if target == x.shape:

@@ -58,6 +58,11 @@ def argsort_rows(b: Builder, x: Tensor) -> Tensor:
     return b.reshape(_sort(b, x, [1, height], precedes), [height])
 
 
+def argsort_strings(b: Builder, x: Any) -> Tensor:
+    """The int64 positions that put a vector of strings in the order of their bytes."""
+    return b.reshape(_sort(b, x.spans, [1, x.size], lambda _, i, j: x[i] < x[j]), x.shape)
+
+
 def first_occurrences(b: Builder, x: Tensor) -> Tensor:
     """For each row of a matrix, the position of the first row that equals it. NaN equals nothing."""
     height, width = x.shape

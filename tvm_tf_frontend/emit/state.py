@@ -4,10 +4,12 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+import tvm
+from tvm import relax
 
 from ..errors import GraphError, UnsupportedError
 from ..symbolic import dtypes
-from . import dims
+from . import dims, spans
 from .control import Control
 from .dims import Dim
 from .values import Resource, Tensor, Variable
@@ -25,6 +27,8 @@ class State(Control):
         self.assigned: set[str] = set()
         # Variables that were taken to keep the state in which they start.
         self.assumed_fixed: set[str] = set()
+        # The parameter of `main` behind each argument.
+        self.parameters: dict[Tensor, relax.Var] = {}
 
     def argument(self, name: str, shape: Sequence[Dim | None], dtype: str) -> Tensor:
         """A new parameter of `main`."""
@@ -32,12 +36,22 @@ class State(Control):
             sizes = tuple(
                 self.new_symbol(f"{name}_{axis}") if size is None else size for axis, size in enumerate(shape)
             )
+            if dtype == "string":
+                return self._string_argument(name, sizes)
             self.note_allocated(sizes, dtype)
-            return Tensor(
-                dtype,
-                sizes,
-                var=self.parameter(name, self.tensor_type(sizes, dtype), dims.symbols(sizes)),
-            )
+            var = self.parameter(name, self.tensor_type(sizes, dtype), dims.symbols(sizes))
+            self.parameters[tensor := Tensor(dtype, sizes, var=var)] = var
+            return tensor
+
+    def _string_argument(self, name: str, shape: Sequence[Dim]) -> Tensor:
+        parts = [(shape, "int64"), ([self.new_symbol(f"{name}_bytes")], "uint8")]
+        var = self.parameter(name, tvm.ir.TupleType([self.tensor_type(*part) for part in parts]))
+        with self.converting(name, "Placeholder"):
+            for part in parts:
+                self.note_allocated(*part)
+            own, heap = (self.op(relax.TupleGetItem(var, k), *part) for k, part in enumerate(parts))
+        self.parameters[tensor := spans.over(heap, own, is_packed=True)] = var
+        return tensor
 
     def weight(self, name: str, value: np.ndarray) -> Tensor:
         """A constant, or a parameter if weights are to be kept. Integers are mostly shapes: they stay."""

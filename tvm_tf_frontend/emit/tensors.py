@@ -15,7 +15,7 @@ from .. import dialect
 from ..errors import GraphError, UnsupportedError
 from ..symbolic import algebra as ix
 from ..symbolic import dtypes, overflow
-from . import dims, maths
+from . import dims, maths, spans
 from .dims import Dim, Sym, Symbol
 from .emitter import Emitter
 from .kernel import Kernel
@@ -48,15 +48,20 @@ class TensorEmitter(Emitter):
     # Known tensors
 
     def constant(self, value: Any, dtype: str | None = None) -> Tensor:
-        """A tensor of numbers or dims, given as an array or nested lists."""
+        """A tensor of numbers, dims or `bytes`, given as an array or nested lists."""
         if dtype in dtypes.SYMBOLIC and not (isinstance(value, np.ndarray) and value.dtype != object):
             value = np.array(value, object)
             if not dims.is_static(value.flat):
                 return Tensor(str(dtype), value.shape, value)
         array = np.asarray(value, dtypes.to_numpy(dtype) if dtype else None)
+        if array.dtype.kind in "OS":
+            return spans.constant(self, array)
         return Tensor(dtypes.from_numpy(array.dtype), array.shape, array)
 
     def full(self, shape: Sequence[Dim], value: Any, dtype: str) -> Tensor:
+        """For strings the value must be 0, which stands for the empty one."""
+        if dtype == "string":
+            return spans.empty(self, self.full(shape, value, "int64"))
         return self.compute(shape, dtype, lambda *_: value, name="fill")
 
     def expr(self, tensor: Tensor) -> relax.Expr:
@@ -90,8 +95,7 @@ class TensorEmitter(Emitter):
 
     def home_of(self, tensor: Tensor) -> Scope:
         """The outermost scope in which the tensor can be used."""
-        items = [*tensor.symbols(), *([] if tensor.var is None else [tensor.var])]
-        return max(map(self.home, items), key=lambda scope: scope.depth, default=self.root)
+        return max(map(self.home, tensor.sources()), key=lambda scope: scope.depth, default=self.root)
 
     # Computed tensors
 
@@ -317,6 +321,7 @@ class TensorEmitter(Emitter):
             raise GraphError(f"{message} ({list(a)} and {list(b)})")
         return tuple(x if y is None else self.unify(x, y, message) for x, y in zip(a, b, strict=True))
 
+    @spans.keeps_order
     def with_shape(
         self, tensor: Tensor, shape: Sequence[Dim | None], message: str = "shapes must be equal"
     ) -> Tensor:

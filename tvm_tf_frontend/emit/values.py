@@ -38,14 +38,16 @@ class Tensor:
 
     @property
     def is_symbolic(self) -> bool:
-        return self.known is not None and self.known.dtype == object and self.dtype != "string"
+        return self.known is not None and self.known.dtype == object
 
     @property
     def constant(self) -> np.ndarray | None:
         """The value, if it is known and free of symbols."""
         return None if self.is_symbolic else self.known
 
-    def symbols(self) -> Iterator[Symbol]:
+    def sources(self) -> Iterator[Symbol | relax.Var]:
+        """All that must be in scope where it is used."""
+        yield from () if self.var is None else [self.var]
         yield from dims.symbols(self.shape)
         yield from dims.symbols(self.partly_known or ())
         if self.known is not None and self.is_symbolic:
@@ -67,7 +69,7 @@ class Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Opaque:
-    """A Python object that only TensorFlow can work on, such as a tensor of strings."""
+    """What only TensorFlow can work on: a tensor of unknown rank, or one of its own variants."""
 
     dtype: str
     var: relax.Var
@@ -94,15 +96,6 @@ class Variable(Resource):
         """What is fixed of its shape from call to call."""
         assert self.initial is not None
         return (None,) * self.initial.ndim if self.shape is None else tuple(self.shape)
-
-
-@dataclass(eq=False)
-class Table(Resource):
-    """A cuckoo hash table of `size` entries, slot by slot."""
-
-    size: int
-    keys: np.ndarray
-    values: np.ndarray
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from .functional import subgraphs_of
 from .ir import Graph, Node, Ref
 from .liveness import prune_deeply
 from .order import dependencies, sort
-from .placement import Placement, Policy, is_lasting_handle, passed, wrap_constants
+from .placement import Placement, Policy, is_lasting_handle, passed
 
 # The op of a node that calls the Cluster in its attribute `cluster`.
 CALL = "_HostCall"
@@ -30,9 +30,12 @@ class Cluster:
 
 
 def partition(graph: Graph, policy: Policy) -> Graph:
-    graph = wrap_constants(graph, policy) if policy.strings else graph
     placement = Placement(graph, policy)
     return prune_deeply(_Outliner(graph, placement, {}).outline()) if placement.reasons else graph
+
+
+def _is_copied(constant: Node) -> bool:
+    return constant.attrs["dtype"] == "string" or constant.attrs["value"].size <= _MAX_COPIED
 
 
 class _Outliner:
@@ -44,18 +47,12 @@ class _Outliner:
         self.members: list[str] = []
         for node in graph.nodes.values():
             hosted = placement.on_host(graph, node.name)
-            if (hosted and is_lasting_handle(node)) or (node.op == "Const" and self._is_copied(node)):
+            if (hosted and is_lasting_handle(node)) or (node.op == "Const" and _is_copied(node)):
                 sources[Ref(node.name)] = node
-            elif node.op == "Identity" and node.inputs[0] in sources and "_on_host" not in node.attrs:
+            elif node.op == "Identity" and node.inputs[0] in sources:
                 sources[Ref(node.name)] = sources[node.inputs[0]]
             elif hosted:
                 self.members.append(node.name)
-
-    def _is_copied(self, node: Node) -> bool:
-        return (
-            node.attrs["dtype"] not in self.placement.policy.numeric
-            or node.attrs["value"].size <= _MAX_COPIED
-        )
 
     def outline(self) -> Graph:
         before = self._order()

@@ -18,7 +18,7 @@ class Cut(NamedTuple):
     outputs: tuple[Ref, ...]
 
 
-def find_cut(graph: Graph, refused: Collection[Node], numeric: Collection[str]) -> Cut | None:
+def find_cut(graph: Graph, refused: Collection[Node], dtypes: Collection[str]) -> Cut | None:
     """New inputs and outputs that leave out `refused`. None if nothing would remain."""
     bad = {
         name
@@ -28,7 +28,7 @@ def find_cut(graph: Graph, refused: Collection[Node], numeric: Collection[str]) 
 
     def can_cut(ref: Ref) -> bool:
         # Pruning has renumbered the results of branches and loops, so the user knows them by other names.
-        return dtype_of(graph.nodes, ref) in (None, *numeric) and graph.nodes[ref.node].op not in STRUCTURED
+        return dtype_of(graph.nodes, ref) in (None, *dtypes) and graph.nodes[ref.node].op not in STRUCTURED
 
     for name, node in graph.nodes.items():
         if any(ref.node in bad and not can_cut(ref) for ref in node.inputs):
@@ -37,7 +37,7 @@ def find_cut(graph: Graph, refused: Collection[Node], numeric: Collection[str]) 
         i for i, ref in enumerate(graph.outputs) if bad.isdisjoint([ref.node, origin(graph.nodes, ref).node])
     )
     if not kept:
-        return _cut_before(graph, bad, numeric)
+        return _cut_before(graph, bad, dtypes)
     needed = ancestors(graph.nodes, (graph.outputs[index].node for index in kept))
     gone = ancestors(graph.nodes, bad & needed) & _descendants(graph, bad | set(graph.inputs))
     remaining = needed - gone
@@ -48,7 +48,7 @@ def find_cut(graph: Graph, refused: Collection[Node], numeric: Collection[str]) 
     return Cut(inputs if gone else (), kept, ()) if all(map(can_cut, inputs)) else None
 
 
-def _cut_before(graph: Graph, bad: set[str], numeric: Collection[str]) -> Cut | None:
+def _cut_before(graph: Graph, bad: set[str], dtypes: Collection[str]) -> Cut | None:
     """All the outputs come from bad nodes: fetch what those read instead."""
     gone, varying = _descendants(graph, bad), _descendants(graph, set(graph.inputs))
     read = unique(ref for name, node in graph.nodes.items() if name in gone for ref in node.inputs)
@@ -56,8 +56,7 @@ def _cut_before(graph: Graph, bad: set[str], numeric: Collection[str]) -> Cut | 
         ref for ref in read if ref.node in varying and ref.node not in gone and ref.node not in graph.inputs
     )
     fit = all(
-        dtype_of(graph.nodes, ref) in numeric and graph.nodes[ref.node].op not in STRUCTURED
-        for ref in outputs
+        dtype_of(graph.nodes, ref) in dtypes and graph.nodes[ref.node].op not in STRUCTURED for ref in outputs
     )
     return Cut((), (), outputs) if outputs and fit else None
 

@@ -5,13 +5,14 @@ from dataclasses import replace
 from .edit import by_name, unique
 from .ir import Graph, Node
 from .order import dependencies
+from .tables import MUTABLE_TABLES, STATIC_TABLES
 
 # Stateful, but running one changes nothing that another node could see.
 _OBSERVERS = frozenset(
     {"VarHandleOp", "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
     | {"Variable", "VariableV2", "VarIsInitializedOp", "IsVariableInitialized"}
-    | {"HashTable", "MutableHashTable", "LookupTableFind", "LookupTableSize", "LookupTableExport"}
-    | {"HashTableV2", "MutableHashTableV2", "LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"}
+    | {"LookupTableFind", "LookupTableSize", "LookupTableExport", *STATIC_TABLES}
+    | {"LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2", *MUTABLE_TABLES}
 )
 _RANDOM = frozenset(
     {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal", "RandomShuffle"}

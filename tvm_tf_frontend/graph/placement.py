@@ -1,14 +1,14 @@
 """Decides which nodes run in TensorFlow, the *host*, and which are compiled.
 
-Some nodes have to go there for what they are. Others follow: whatever makes a string that the host
-needs, and everything that touches a resource or a variant that the host holds.
+Some nodes have to go there for what they are. Others follow: everything that touches a resource or a
+variant that the host holds.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from .edit import Names, by_name, dtype_of, map_subgraphs, typed
+from .edit import dtype_of
 from .effects import STRUCTURED
 from .functional import carried_count, operands_of, subgraphs_of
 from .ir import Graph, Node, Ref
@@ -27,13 +27,11 @@ Place = tuple[Graph, str | Ref]
 @dataclass(frozen=True)
 class Policy:
     # The dtypes that compiled code can hold.
-    numeric: Collection[str]
+    dtypes: Collection[str]
     # Whether a node with constant inputs will be folded, and so needs no rule.
     folds: Callable[[Node], bool]
     # Why a node has to run on the host, or "" if it need not.
     reason: Callable[[Node], str]
-    # Whether to send the nodes that work on strings there, too.
-    strings: bool
 
 
 def is_lasting_handle(node: Node) -> bool:
@@ -58,33 +56,6 @@ def passed(node: Node, graph: Graph) -> dict[Ref, Ref]:
     """For each argument of a subgraph that never changes, the tensor outside."""
     pairs = list(zip(graph.inputs, operands_of(node), strict=True))
     return {Ref(name): ref for name, ref in pairs[carried_count(node) :]}
-
-
-def wrap_constants(graph: Graph, policy: Policy, arguments: Collection[Ref] = ()) -> Graph:
-    """Put a host Identity where a constant string becomes a run-time value: returned, or carried."""
-    fixed = fixed_tensors(graph, policy.folds, arguments)
-    names = Names(graph.nodes)
-    nodes: list[Node] = []
-
-    def wrap(ref: Ref) -> Ref:
-        dtype = dtype_of(graph.nodes, ref)
-        if ref not in fixed or dtype != "string":
-            return ref
-        copy = typed(names.fresh(f"{ref.node}/value"), "Identity", dtype, [ref])
-        nodes.append(replace(copy, attrs={**copy.attrs, "_on_host": True}))
-        return Ref(copy.name)
-
-    def inside(node: Node) -> Callable[[Graph], Graph]:
-        return lambda inner: wrap_constants(inner, policy, _among(passed(node, inner), fixed))
-
-    for node in graph.nodes.values():
-        if node.op in STRUCTURED:
-            count = carried_count(node)
-            node = map_subgraphs(node, inside(node))
-            node = replace(node, inputs=(*map(wrap, node.inputs[:count]), *node.inputs[count:]))
-        nodes.append(node)
-    outputs = tuple(map(wrap, graph.outputs))
-    return replace(graph, nodes=by_name(nodes), outputs=outputs)
 
 
 def _among(sources: dict[Ref, Ref], fixed: set[Ref]) -> list[Ref]:
@@ -145,25 +116,13 @@ class Placement:
         self._graphs.append(graph)
 
     def _own_reason(self, graph: Graph, node: Node, fixed: set[Ref]) -> str:
-        if node.attrs.get("_on_host"):
-            return "it works on strings"
-        if node.name in graph.inputs or Ref(node.name) in fixed:
-            return ""
-        if why := self.policy.reason(node):
-            return why
-        if not self.policy.strings or node.op in _FREE or node.op in STRUCTURED:
-            return ""
-        if node.op == "Assert":
-            return ""  # Its rule leaves out of the message what it cannot show.
-        held = (node.attrs.get(key) for key in ("dtype", "element_dtype", "key_dtype", "value_dtype"))
-        dtypes = (*(dtype_of(graph.nodes, ref) for ref in node.inputs), *(node.dtypes or ()), *held)
-        return "it works on strings" if "string" in dtypes else ""
+        return "" if node.name in graph.inputs or Ref(node.name) in fixed else self.policy.reason(node)
 
     def _link(self, graph: Graph, node: Node, takes_handles: bool) -> None:
         place = (graph, node.name)
         for ref in node.inputs:
             dtype = dtype_of(graph.nodes, ref)
-            if dtype is not None and dtype not in self.policy.numeric:
+            if dtype is not None and dtype not in self.policy.dtypes:
                 self._follows[place].append((graph, ref))
             if dtype in HANDLES and takes_handles:
                 self._follows[graph, ref].append(place)
@@ -212,11 +171,7 @@ class Placement:
     def _only_links(self, node: Node, hosted: set[str]) -> bool:
         if node.op in STRUCTURED:
             inner = [(graph, n) for graph in subgraphs_of(node) for n in graph.nodes.values()]
-            working = [
-                self.on_host(graph, n.name)
-                for graph, n in inner
-                if n.op not in _FREE or "_on_host" in n.attrs
-            ]
+            working = [self.on_host(graph, n.name) for graph, n in inner if n.op not in _FREE]
             return bool(working) and all(working)
         sources = [ref.node for ref in node.inputs] or node.controls
         return node.op in COPIES | {"NoOp"} and bool(sources) and hosted.issuperset(sources)

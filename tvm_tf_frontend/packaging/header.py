@@ -69,7 +69,7 @@ def _table(labels: Sequence[str], specs: Sequence[TensorSpec]) -> Iterator[str]:
 def _dtype(dtype: str) -> str:
     # TensorFlow's quantised dtypes are plain integers.
     found = re.fullmatch(rf"q?({'|'.join(_CODES)})([0-9]*)", dtype)
-    return f"{{{_CODES[found[1]]}, {found[2] or 8}, 1}}" if found else "{kDLOpaqueHandle, 64, 1}"
+    return f"{{{_CODES[found[1]]}, {found[2] or 8}, 1}}" if found else "TTF_STRING"
 
 
 def _shape(spec: TensorSpec) -> str:

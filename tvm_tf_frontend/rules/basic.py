@@ -15,7 +15,7 @@ _LONGEST_MESSAGE = 500
 
 @rule("Const", "HostConst")
 def const(b: Builder, *, value: np.ndarray, dtype: str) -> Tensor:
-    if dtype not in dtypes.NUMERIC:  # of use only to nodes that are folded
+    if dtype not in dtypes.COMPILED:  # of use only to nodes that are folded
         return Tensor(dtype, value.shape, value)
     return b.weight(b.node_name, value)
 
@@ -40,7 +40,7 @@ def no_op(b: Builder) -> list[Value]:
     return []
 
 
-@rule("EnsureShape")
+@rule("EnsureShape", strings=True)
 def ensure_shape(b: Builder, x: Tensor, *, shape: Shape) -> Tensor:
     wanted: Any = shape.dims
     return x if wanted is None else b.with_shape(x, wanted, f"the shape must be {list(wanted)}")
@@ -61,11 +61,13 @@ def check_numerics(b: Builder, x: Tensor, *, message: str) -> Tensor:
     return x
 
 
-@rule("ToBool")
+@rule("ToBool", strings=True)
 def to_bool(b: Builder, x: Tensor) -> Tensor:
     """Python's idea of truth, which If and While apply to their conditions."""
     if x.rank:
         return b.constant(dims.negate(dims.equal(x.size, 0)), "bool")
+    if x.dtype == "string":
+        return b.map(lambda text: text.length > 0, x, dtype="bool")
     return x if x.dtype == "bool" else b.map(lambda value: value != 0, x, dtype="bool")
 
 

@@ -15,13 +15,17 @@ from ..graph.ir import Shape
 from ..symbolic import dtypes
 from .lib import complex_maths
 from .registry import rule
+from .strings import join
 
 # Up to this power, multiplying out is as accurate as C's pow to within a few roundings.
 _LARGEST_MULTIPLIED_POWER = 4
 
 
-@rule("Add", "AddV2")
+@rule("Add", "AddV2", strings=True)
 def add(b: Builder, x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype == "string":
+        shape = b.broadcast_shapes(x.shape, y.shape)
+        return join(b, [b.broadcast_to(part, shape) for part in (x, y)], separator="")
     return b.add(x, y)
 
 

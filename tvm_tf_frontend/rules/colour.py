@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from ..emit import Builder, Tensor, exact, maths
+from ..emit import Builder, Tensor, kernel, maths
 from .registry import rule
 
 
@@ -69,14 +69,14 @@ def _map_pixels(b: Builder, function: Callable[..., Sequence[Any]], images: Tens
 
 def _decompose(red: Any, green: Any, blue: Any) -> tuple[Any, Any, Any]:
     """The hue in [0, 1), the greatest channel, and its lead over the least."""
-    value = exact.kept(reduce(maths.maximum, (red, green, blue)))
-    chroma = exact.kept(value - reduce(maths.minimum, (red, green, blue)))
+    value = kernel.kept(reduce(maths.maximum, (red, green, blue)))
+    chroma = kernel.kept(value - reduce(maths.minimum, (red, green, blue)))
     sixths = maths.where(
         red == value,
         (green - blue) / chroma,
         maths.where(green == value, (blue - red) / chroma + 2, (red - green) / chroma + 4),
     )
-    hue = exact.kept(maths.where(chroma > 0, sixths / 6, 0))
+    hue = kernel.kept(maths.where(chroma > 0, sixths / 6, 0))
     return maths.where(hue < 0, hue + 1, hue), value, chroma
 
 
@@ -85,6 +85,6 @@ def _saturation(value: Any, chroma: Any) -> Any:
 
 
 def _compose(hue: Any, value: Any, chroma: Any) -> list[Any]:
-    hue, chroma = exact.kept(hue), exact.kept(chroma)
+    hue, chroma = kernel.kept(hue), kernel.kept(chroma)
     red, green, blue = (maths.absolute(6 * hue - sixth) for sixth in (3, 2, 4))
     return [value - chroma * (1 - maths.clamp(share, 0, 1)) for share in (red - 1, 2 - green, 2 - blue)]

@@ -15,7 +15,7 @@ from .registry import rule
 Ints = Sequence[int]
 
 _SAME_CHANNELS = "the input and the filter must have the same channels"
-_NO_PIXELS = "when strided, an `out_backprop` whose height or width turns out to be 0 at run time"
+_NO_PIXELS = "when strided, an image whose height or width turns out to be 0 at run time"
 
 
 @dataclass(frozen=True)

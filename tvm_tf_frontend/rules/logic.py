@@ -38,14 +38,14 @@ def greater_equal(b: Builder, x: Tensor, y: Tensor) -> Tensor:
     return b.compare(relax.op.greater_equal, operator.ge, x, y)
 
 
-@rule("Equal", limits=_MISMATCH)
+@rule("Equal", limits=_MISMATCH, strings=True)
 def equal(b: Builder, x: Tensor, y: Tensor, *, incompatible_shape_error: bool) -> Tensor:
     if not incompatible_shape_error and _cannot_broadcast(x, y):
         return b.constant(False, "bool")
     return b.compare(relax.op.equal, operator.eq, x, y)
 
 
-@rule("NotEqual", limits=_MISMATCH)
+@rule("NotEqual", limits=_MISMATCH, strings=True)
 def not_equal(b: Builder, x: Tensor, y: Tensor, *, incompatible_shape_error: bool) -> Tensor:
     if not incompatible_shape_error and _cannot_broadcast(x, y):
         return b.constant(True, "bool")

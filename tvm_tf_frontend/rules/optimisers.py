@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..emit import Builder, Tensor, maths
-from ..emit.exact import kept
+from ..emit.kernel import kept
 from ..emit.maths import Complex, where
 from ..emit.values import Variable
 from .lib import complex_maths

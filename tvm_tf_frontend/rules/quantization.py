@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import dialect
-from ..emit import Builder, Tensor, exact, maths
+from ..emit import Builder, Tensor, exact, kernel, maths
 from ..emit.movement import replaced
 from ..errors import GraphError
 from ..symbolic import dtypes
@@ -23,8 +23,8 @@ class Levels(NamedTuple):
     @classmethod
     def spanning(cls, low: Any, high: Any, num_bits: int, narrow_range: bool) -> "Levels":
         first, last = int(narrow_range), 2**num_bits - 1
-        step = exact.kept(exact.quotient(high - low, last - first))
-        zero = exact.kept(exact.round_half_away(exact.kept(maths.clamp(first - low / step, first, last))))
+        step = kernel.kept(exact.quotient(high - low, last - first))
+        zero = kernel.kept(exact.round_half_away(kernel.kept(maths.clamp(first - low / step, first, last))))
         return cls((first - zero) * step, (last - zero) * step, step, (last - first) / (high - low))
 
     def nearest(self, x: Any, *, divide: bool) -> Any:
@@ -180,7 +180,7 @@ def _round_trip(
         fields = [k.output(low.shape, wide) for _ in range(4)]
         levels = 1 << maths.scalar(count - signed)
         first, last = (
-            exact.kept(maths.scalar(n, wide)) for n in (narrow_range - levels if signed else 0, levels - 1)
+            kernel.kept(maths.scalar(n, wide)) for n in (narrow_range - levels if signed else 0, levels - 1)
         )
         for field, value in zip(fields, _fit(low[k.index], high[k.index], first, last), strict=True):
             field[k.index] = value
@@ -202,11 +202,11 @@ def _fit(low: Any, high: Any, first: Any, last: Any) -> list[Any]:
     """The least range with levels from `first` to `last` that covers this one; its scale; its step."""
     largest = dtypes.finite_extremes(low.dtype)[1]
     low_scale, high_scale = (
-        exact.kept(maths.where(level * end > 0, exact.quotient(level, end), largest))
+        kernel.kept(maths.where(level * end > 0, exact.quotient(level, end), largest))
         for level, end in ((first, low), (last, high))
     )
     by_low = low_scale < high_scale
-    step = exact.kept(maths.where(by_low, low / first, high / last))
+    step = kernel.kept(maths.where(by_low, low / first, high / last))
     ends = maths.where(by_low, low, first * step), maths.where(by_low, last * step, high)
     return [*ends, maths.where(by_low, low_scale, high_scale), step]
 

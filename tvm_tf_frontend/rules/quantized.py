@@ -280,6 +280,7 @@ def conv2d(
     ends = _ends(b, low, high, filter_low, filter_high)
     zero, filter_zero = ranges.derive(b, _zero_points, *ends)
     slides = windows.slide(b, x.shape[1:-1], filters.shape[:2], steps, padding)
+    b.require(dims.all_of(axis.count > 0 for axis in slides), "the result must have rows and columns")
     window = [_placed(b, axis, padding) for axis in slides]
     image, inner = _padded(b, x, window, zero)
     left, right = b.cast(image, "int32"), _shifted(b, filters, range(4))

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..emit import Builder, Dim, Tensor, dims, indexing, kernel, maths, operands
+from ..emit import Builder, Dim, Tensor, dims, indexing, kernel, maths, operands, spans
 from ..emit.movement import broadcast_element
-from ..errors import GraphError
+from ..emit.rows import Rows
+from ..emit.spans import Spans
+from ..errors import GraphError, UnsupportedError
 from ..symbolic import dtypes
 from .lib import ragged
 from .registry import rule
@@ -64,10 +66,7 @@ def ragged_gather(
     )
     levels = _checked_levels(b, nested, values, exact=False)
     b.require_in_range(indices, levels[0].size - 1)
-    gathered = [
-        b.multiply(indexing.iota(b, dims.product(indices.shape[:axis]) + 1), indices.shape[axis])
-        for axis in range(1, indices.rank)
-    ]
+    gathered = _uniform_levels(b, indices.shape)
     rows = b.reshape(indices, [indices.size])
     for level in levels:
         splits, rows = ragged.select_rows(b, level, rows)
@@ -147,3 +146,49 @@ def _as_splits(b: Builder, partitions: Sequence[Tensor], types: Sequence[str]) -
             raise GraphError(f"row_partition_types {list(types)} are not valid")
     b.require(bool(levels), "there must be a row partition")
     return levels
+
+
+@rule("RaggedTensorToVariant", strings=True)
+def to_variant(b: Builder, nested: list[Tensor], values: Tensor, *, batched_input: bool) -> Tensor:
+    b.require(values.rank > (batched_input and not nested), "the values have too low a rank")
+    rows = values
+    if batched_input and not nested:
+        rows = b.reshape(values, [values.shape[0] * values.shape[1], *values.shape[2:]])
+        nested = _uniform_levels(b, values.shape[:2])
+    if not batched_input:
+        nested = [b.constant([0, nested[0].size - 1 if nested else values.shape[0]], "int64"), *nested]
+    for splits in reversed(nested):
+        rows = spans.split(b, rows, ragged.checked_splits(b, splits, rows.shape[0]), "variant")
+    return rows if batched_input else b.reshape(rows, [])
+
+
+@rule("RaggedTensorFromVariant", strings=True, limits="only of variants that the model itself makes")
+def from_variant(
+    b: Builder,
+    encoded: Tensor,
+    *,
+    input_ragged_rank: int,
+    output_ragged_rank: int,
+    Tvalues: str,
+    Tsplits: str,
+) -> list[Tensor]:
+    if not isinstance(encoded, Spans):
+        raise UnsupportedError("its operand does not come from RaggedTensorToVariant")
+    shape, rows = encoded.shape, spans.pack(b, b.reshape(encoded, [encoded.size]))
+    levels = _uniform_levels(b, shape)
+    rows = rows if shape else rows.heap
+    while rows.dtype == "variant":
+        levels.append(Rows.of(b, spans.lengths(b, rows)).splits)
+        rows = rows.heap
+    b.require(rows.dtype == Tvalues, f"the values are {rows.dtype}, not {Tvalues}")
+    fits = len(levels) == output_ragged_rank and input_ragged_rank in (-1, output_ragged_rank - len(shape))
+    b.require(fits, f"the result has ragged rank {len(levels)}, which does not suit the attributes")
+    return [*(b.cast(splits, Tsplits) for splits in levels), rows]
+
+
+def _uniform_levels(b: Builder, shape: Sequence[Dim]) -> list[Tensor]:
+    """The row splits that stand for each axis of a shape but the first."""
+    return [
+        b.multiply(indexing.iota(b, dims.product(shape[:axis]) + 1), shape[axis])
+        for axis in range(1, len(shape))
+    ]

@@ -27,6 +27,8 @@ class Rule:
     limits: str = ""
     # Whether operands may be other than numeric tensors: handles, lists or strings.
     any_value: bool = False
+    # Whether they may be strings, though not handles or lists.
+    strings: bool = False
 
     @cached_property
     def keywords(self) -> dict[str, inspect.Parameter]:
@@ -41,7 +43,9 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def rule(*ops: str, limits: str = "", any_value: bool = False) -> Callable[[Function], Function]:
+def rule(
+    *ops: str, limits: str = "", any_value: bool = False, strings: bool = False
+) -> Callable[[Function], Function]:
     """Register a rule for these ops.
 
     It gets one positional argument for each input of the OpDef (a list for a list input), and the
@@ -53,7 +57,7 @@ def rule(*ops: str, limits: str = "", any_value: bool = False) -> Callable[[Func
     def register(function: Function) -> Function:
         for op in ops:
             assert op not in RULES, f"{op} has two rules"
-            RULES[op] = Rule(function, limits, any_value)
+            RULES[op] = Rule(function, limits, any_value, strings)
         return function
 
     return register

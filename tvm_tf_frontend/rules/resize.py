@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..emit import Builder, Dim, Tensor, dims, exact, maths
+from ..emit import Builder, Dim, Tensor, dims, exact, kernel, maths
 from ..errors import GraphError
 from .lib import sampling
 from .lib.sampling import Sampling
@@ -30,12 +30,12 @@ class Grid:
     @property
     def scale(self) -> Any:
         corner = dims.select(self.count > 1, 1, 0) if self.align_corners else 0
-        return exact.kept(exact.quotient(self.size - corner, self.count - corner))
+        return kernel.kept(exact.quotient(self.size - corner, self.count - corner))
 
     def scaled(self, output: Any) -> Any:
         # The inner `kept` is for TVM, which fails to bound a loop counter times an unknown float.
-        at = exact.kept(output.astype("float32") + 0.5 * self.half_pixel_centers)
-        return exact.kept(exact.product(at, self.scale))
+        at = kernel.kept(output.astype("float32") + 0.5 * self.half_pixel_centers)
+        return kernel.kept(exact.product(at, self.scale))
 
     def source(self, output: Any) -> Any:
         return self.scaled(output) - 0.5 * self.half_pixel_centers
@@ -213,7 +213,7 @@ def _cubic_sampling(b: Builder, grid: Grid) -> Sampling:
         at = grid.source(output)
         whole = maths.floor(at)
         fraction = maths.round_half_even((at - whole) * _CUBIC_STEPS) / _CUBIC_STEPS
-        distance = exact.kept(maths.absolute(whole - i + fraction))
+        distance = kernel.kept(maths.absolute(whole - i + fraction))
         if grid.half_pixel_centers:
             return maths.where((i >= 0) & (i < grid.size), _keys(-0.5, distance), 0)
         return _keys(-0.75, distance)
@@ -257,7 +257,7 @@ def _filter_samplings(
 
     def along(axis: int, size: Dim, count: Dim) -> Sampling:
         def stretch() -> Any:
-            return exact.kept(maths.maximum(1 / scale[axis], 1.0) if antialias else 1.0)
+            return kernel.kept(maths.maximum(1 / scale[axis], 1.0) if antialias else 1.0)
 
         def centre(output: Any) -> Any:
             inverse = 1 / scale[axis]
@@ -266,14 +266,14 @@ def _filter_samplings(
             )
 
         def run(output: Any) -> tuple[Any, Any]:
-            at, reach = exact.kept(centre(output)), exact.kept(exact.product(stretch(), radius))
+            at, reach = kernel.kept(centre(output)), kernel.kept(exact.product(stretch(), radius))
             first, last = maths.ceil(at - reach - 0.5), maths.floor(at + reach - 0.5)
             return exact.to_index(first, 0, size - 1), exact.to_index(last, 0, size - 1) + 1
 
         def weight(output: Any, i: Any) -> Any:
-            at = exact.kept(centre(output))
+            at = kernel.kept(centre(output))
             distance = maths.absolute(exact.product(i.astype("float32") + 0.5 - at, 1 / stretch()))
-            return maths.where((at < 0) | (at > size), 0, shape(exact.kept(distance)))
+            return maths.where((at < 0) | (at > size), 0, shape(kernel.kept(distance)))
 
         def diameter(_: Any) -> Any:
             return exact.to_index(2 * maths.ceil(radius * stretch()) + 1, 0, size)

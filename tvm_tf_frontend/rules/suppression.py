@@ -204,20 +204,20 @@ def _intersection_over_union(first: Sequence[Any], second: Sequence[Any]) -> Any
     """Of boxes given by any two opposite corners."""
 
     def between(low: Any, high: Any) -> tuple[Any, Any]:
-        return exact.kept(low), exact.kept(high)
+        return kernel.kept(low), kernel.kept(high)
 
     def extents(box: Sequence[Any]) -> list[tuple[Any, Any]]:
         return [between(maths.minimum(box[k], box[k + 2]), maths.maximum(box[k], box[k + 2])) for k in (0, 1)]
 
     def area(sides: Sequence[tuple[Any, Any]]) -> Any:
-        return exact.kept(exact.product(*(maths.maximum(high - low, 0) for low, high in sides)))
+        return kernel.kept(exact.product(*(maths.maximum(high - low, 0) for low, high in sides)))
 
     p, q = extents(first), extents(second)
     common = area(
         [between(maths.maximum(u[0], v[0]), maths.minimum(u[1], v[1])) for u, v in zip(p, q, strict=True)]
     )
     p_area, q_area = area(p), area(q)
-    return exact.kept(maths.where((p_area <= 0) | (q_area <= 0), 0, common / (p_area + q_area - common)))
+    return kernel.kept(maths.where((p_area <= 0) | (q_area <= 0), 0, common / (p_area + q_area - common)))
 
 
 def _select(
@@ -312,7 +312,7 @@ class _Queue:
         with kernel.repeat_while(lambda: 2 * place.value + 1 < length):
             here = place.value
             left, right = 2 * here + 1, maths.minimum(2 * here + 2, length - 1)
-            child = exact.kept(maths.where(precedes(self.entry(right), self.entry(left)), right, left))
+            child = kernel.kept(maths.where(precedes(self.entry(right), self.entry(left)), right, left))
             upper, lower = self.entry(here), self.entry(child)
             place.value = length
             with kernel.when(precedes(lower, upper)):

@@ -29,7 +29,7 @@ def reserve(b: Builder, element_shape: Tensor, num_elements: Tensor, *, element_
     return lists.new(b, element_dtype, b.integer(num_elements), partial_shape(b, element_shape))
 
 
-@rule("TensorListFromTensor")
+@rule("TensorListFromTensor", strings=True)
 def from_tensor(b: Builder, tensor: Tensor, element_shape: Tensor) -> TensorList:
     return lists.from_rows(b, tensor, partial_shape(b, element_shape))
 
@@ -115,7 +115,7 @@ def scatter_into(b: Builder, values: TensorList, tensor: Tensor, indices: Tensor
     )
 
 
-@rule("TensorListScatter", "TensorListScatterV2")
+@rule("TensorListScatter", "TensorListScatterV2", strings=True)
 def scatter(
     b: Builder, tensor: Tensor, indices: Tensor, element_shape: Tensor, num_elements: Tensor | None = None
 ) -> TensorList:
@@ -127,7 +127,7 @@ def scatter(
     return filled
 
 
-@rule("TensorListSplit")
+@rule("TensorListSplit", strings=True)
 def split(b: Builder, tensor: Tensor, element_shape: Tensor, lengths: Tensor) -> TensorList:
     b.require_rank(lengths, 1, what="the lengths")
     values = lists.new(b, tensor.dtype, lengths.size, partial_shape(b, element_shape))

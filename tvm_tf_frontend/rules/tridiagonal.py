@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from ..emit import Builder, Tensor, exact, maths
+from ..emit import Builder, Tensor, exact, kernel, maths
 from ..emit.kernel import Local, fold, loop, repeat_while, when
 from ..emit.maths import Complex, where
 from ..symbolic import dtypes
@@ -87,7 +87,7 @@ def _eliminate(b: Builder, diagonals: Tensor, rhs: Tensor, *, pivoting: bool, sc
             upper, lower = zip(
                 *(_swapped_if(swap, *pair) for pair in zip(upper, lower, strict=True)), strict=True
             )
-            factor = exact.kept(where(lower[0] == 0, 0, lower[0] / upper[0]))
+            factor = kernel.kept(where(lower[0] == 0, 0, lower[0] / upper[0]))
             # Without pivoting TensorFlow divides the other element. The last bit decides what is singular.
             taken = _product(factor, upper[1]) if pivoting else _product(lower[0], upper[1] / upper[0])
             bands[i, 0], bands[i, 1], bands[i, 2] = upper
@@ -102,8 +102,8 @@ def _should_swap(upper: Sequence[Any], lower: Sequence[Any], i: Any, weight: Loc
     """Whether the lower row has the better pivot. `weight` carries the sum of the row that is left over."""
     if weight is None:
         return ~(magnitude(upper[0]) >= magnitude(lower[0]))
-    upper_sum = exact.kept(where(i == 0, sum(map(magnitude, upper)), weight.value))
-    lower_sum = exact.kept(sum(map(magnitude, lower)))
+    upper_sum = kernel.kept(where(i == 0, sum(map(magnitude, upper)), weight.value))
+    lower_sum = kernel.kept(sum(map(magnitude, lower)))
     upper_share = where(upper[0] == 0, 0, magnitude(upper[0]) / upper_sum)
     swap = (lower[0] != 0) & ~(magnitude(lower[0]) / lower_sum <= upper_share)
     weight.value = where(swap, upper_sum, lower_sum)
@@ -111,7 +111,7 @@ def _should_swap(upper: Sequence[Any], lower: Sequence[Any], i: Any, weight: Loc
 
 
 def _swapped_if(condition: Any, x: Any, y: Any) -> tuple[Any, Any]:
-    return exact.kept(where(condition, y, x)), exact.kept(where(condition, x, y))
+    return kernel.kept(where(condition, y, x)), kernel.kept(where(condition, x, y))
 
 
 def _product(x: Any, y: Any) -> Any:
@@ -125,7 +125,7 @@ def _perturbation(given: View, bands: View) -> Any:
     def larger(most: Any, i: Any) -> Any:
         row = [where(i == size - 2, 0, bands[i, n]) for n in range(3)]
         row += [where((i == 0) & (size > 1), given[n, i], 0) for n in (_MAIN, _ABOVE)]
-        return reduce(lambda x, y: exact.kept(maths.maximum(x, magnitude(y))), row, most)
+        return reduce(lambda x, y: kernel.kept(maths.maximum(x, magnitude(y))), row, most)
 
     largest = fold([size], maths.scalar(0, dtype), larger)
     return maths.maximum(largest * matrices.epsilon(dtype), matrices.smallest_normal(dtype))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..emit import Builder, Dim, Tensor, dims, exact, maths, operands
+from ..emit import Builder, Dim, Tensor, dims, exact, kernel, maths, operands
 from ..emit.kernel import Local, loop, loops, when
 from ..errors import GraphError
 from .registry import rule
@@ -156,7 +156,7 @@ def _crop_sources(
         else:
             step = exact.quotient((end - start) * (size - 1), dims.maximum(count - 1, 1))
         spaced = exact.product(start, size - 1) + exact.product(step, i)
-        at = exact.kept(maths.where(count > 1, spaced, 0.5 * (start + end) * (size - 1)))
+        at = kernel.kept(maths.where(count > 1, spaced, 0.5 * (start + end) * (size - 1)))
         for pixel, rounded in zip(pixels, roundings, strict=True):
             pixel[box, i] = exact.to_index(rounded(at), 0, size - 1)
         fraction[box, i] = maths.where((at < 0) | (at > size - 1), -1, at - maths.floor(at))
@@ -201,12 +201,12 @@ def projective_transform(
 
         def pixel(row: Any, column: Any) -> Any:
             at = exact.to_index(row, -1, height), exact.to_index(column, -1, width)
-            return exact.kept(images.get([n, *map(exact.kept, at), channel], outside))
+            return kernel.kept(images.get([n, *map(kernel.kept, at), channel], outside))
 
-        projection = exact.kept(form(t[6], t[7], 1))
+        projection = kernel.kept(form(t[6], t[7], 1))
         x, y = (
-            exact.kept(
-                _FILL_MODES[fill_mode](exact.kept(form(*row) / projection), maths.scalar(size, "float32"))
+            kernel.kept(
+                _FILL_MODES[fill_mode](kernel.kept(form(*row) / projection), maths.scalar(size, "float32"))
             )
             for row, size in ((t[0:3], width), (t[3:6], height))
         )
@@ -230,14 +230,14 @@ def _nearest(at: Any, size: Any) -> Any:
 
 def _reflect(at: Any, size: Any) -> Any:
     period = 2 * size
-    rest = exact.kept(at - period * maths.trunc(exact.quotient(at, period)))
+    rest = kernel.kept(at - period * maths.trunc(exact.quotient(at, period)))
     before = maths.where(rest < -size, rest + period, -rest - 1)
     after = maths.where(rest >= size, period - rest - 1, rest)
     return _nearest(maths.where(at < 0, before, after), size)
 
 
 def _wrap(at: Any, size: Any) -> Any:
-    turns = exact.kept(maths.trunc(exact.quotient(at, maths.maximum(size - 1, 1))))
+    turns = kernel.kept(maths.trunc(exact.quotient(at, maths.maximum(size - 1, 1))))
     moved = maths.where(at < 0, at + size * (1 - turns), maths.where(at > size - 1, at - size * turns, at))
     return _nearest(moved, size)
 

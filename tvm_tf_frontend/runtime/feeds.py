@@ -133,7 +133,7 @@ def _check_shape(spec: TensorSpec, shape: Sequence[int], named_dims: dict[str, t
 
 def _convert(spec: TensorSpec, value: Any, borrow: Borrow) -> Value:
     if spec.dtype == "string":
-        return _strings(spec, value)
+        return as_strings(spec, value)
     if not isinstance(value, np.ndarray):
         if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in _MAIN_MEMORY:
             try:
@@ -179,10 +179,19 @@ def _from_python(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
     return converted
 
 
-def _strings(spec: TensorSpec, value: Any) -> np.ndarray:
-    array = np.array(value.numpy() if hasattr(value, "numpy") else value, dtype=object)
-    for index, item in np.ndenumerate(array):
-        if not isinstance(item, str | bytes):
-            raise _mismatch(spec, f"holds a {type(item).__name__}")
-        array[index] = item.encode() if isinstance(item, str) else bytes(item)
-    return array
+def as_strings(spec: TensorSpec, value: Any) -> np.ndarray:
+    """An array of `bytes`."""
+    array = np.asarray(value.numpy() if hasattr(value, "numpy") else value, dtype=object)
+    items = array.ravel().tolist()
+    if {*map(type, items)} <= {bytes}:
+        return array
+    return np.fromiter((_as_bytes(spec, item) for item in items), object, array.size).reshape(array.shape)
+
+
+def _as_bytes(spec: TensorSpec, item: Any) -> bytes:
+    if not isinstance(item, str | bytes):
+        raise _mismatch(spec, f"holds a {type(item).__name__}")
+    try:
+        return item.encode() if isinstance(item, str) else bytes(item)
+    except UnicodeEncodeError:
+        raise _mismatch(spec, "holds a lone surrogate, which UTF-8 cannot encode") from None

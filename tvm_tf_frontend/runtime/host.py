@@ -29,14 +29,16 @@ _current = _Current()
 
 
 class Host:
-    """The TensorFlow side of one model: `spec` is its Interface's `host`."""
+    """The TensorFlow side of one model: `spec` is its Interface's `host`, which may be None."""
 
-    def __init__(self, spec: Mapping[str, Any], device: tvm_ffi.Device = libraries.CPU) -> None:
-        self._clusters, self._device = Clusters(spec), device
+    def __init__(self, spec: Mapping[str, Any] | None, device: tvm_ffi.Device = libraries.CPU) -> None:
+        self._clusters: Any = spec and Clusters(spec)
+        self._device = device
 
     def reset(self) -> None:
         """Give the variables and tables their first contents."""
-        self._clusters.reset()
+        if self._clusters:
+            self._clusters.reset()
 
     def serving(self, main: Callable[..., Any]) -> Callable[..., Any]:
         """A VM's function, with its clusters run by this host."""

@@ -2,7 +2,7 @@
 
 `main(*inputs, *state, *weights)` returns `(*outputs, *new state)`, or the bare tensor where that is
 one. `initial_state()` returns the tuple of state to start from, and exists only if there is state.
-A complex tensor is a real one with a last axis of 2. A string tensor is an opaque Python object.
+A complex tensor is a real one with a last axis of 2. A string tensor is a tuple: see strings.py.
 """
 
 import json
@@ -68,6 +68,11 @@ class Interface:
                 for item in fields.get("signatures", ())
             ),
         )
+
+
+def as_results(returned: Any, sequence: type, count: int) -> tuple[Any, ...]:
+    """The `count` results of a function. One alone may be bare, though strings are themselves a pair."""
+    return tuple(returned) if isinstance(returned, sequence) and len(returned) == count else (returned,)  # type: ignore[arg-type]
 
 
 def _specs(items: list[dict[str, Any]]) -> tuple[TensorSpec, ...]:

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import LoadError, UsageError
-from . import arrays
+from . import arrays, strings
 from .files import atomic_writer
 from .interface import Interface
 from .machine import Machine
@@ -56,6 +56,7 @@ class Manifest:
     # Whether the library has native host code and the C API, or else bytecode for TVM's VM.
     is_native: bool = False
     # If it is native, for each variable the `weight` that is its first value, and that value's `shape`.
+    # For strings those are of the spans, and `heap` has the same two.
     initial_state: tuple[dict[str, Any], ...] = ()
     # What was rounded on request: `weights`, `activations` (None, "static" or "dynamic") and `keep_float`.
     quantisation: dict[str, Any] | None = None
@@ -93,11 +94,17 @@ class Library:
         """With other first values of the variables. Each has a weight to itself."""
         if state and not self.manifest.is_native:
             raise UsageError(f"Saving the state {NEEDS_NATIVE}.")
-        weights, entries = list(self.weights), []
-        for entry, value in zip(self.manifest.initial_state, state.values(), strict=True):
+        weights = list(self.weights)
+
+        def store(entry: dict[str, Any], value: np.ndarray) -> dict[str, Any]:
+            if value.dtype == object:
+                spans, heap = strings.pack(value)
+                return {**store(entry, spans), "heap": store(entry["heap"], heap)}
             weights[entry["weight"]] = arrays.as_bytes(value)
-            entries.append({**entry, "shape": value.shape})
-        return Library(replace(self.manifest, initial_state=tuple(entries)), weights, self._code)
+            return {**entry, "shape": value.shape}
+
+        entries = tuple(map(store, self.manifest.initial_state, state.values()))
+        return Library(replace(self.manifest, initial_state=entries), weights, self._code)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self.manifest, self.weights, self.code)

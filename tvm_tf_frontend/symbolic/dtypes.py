@@ -10,6 +10,8 @@ HALVES = frozenset({"float16", "bfloat16"})
 FLOATS = HALVES | {"float32", "float64"}
 COMPLEX = frozenset({"complex64", "complex128"})
 NUMERIC = INTEGERS | FLOATS | COMPLEX | {"bool"}
+# What an input, an output or a variable may hold.
+COMPILED = NUMERIC | {"string"}
 # A graph's names for integers that stand for the levels of a range. Past the graph they are `plain`.
 QUANTISED = frozenset({"qint8", "quint8", "qint16", "quint16", "qint32"})
 # What a tensor may be if its elements are to be symbols.

@@ -11,6 +11,7 @@ from ..graph.effects import STRUCTURED
 from ..graph.functional import operands_of, structured, subgraphs_of
 from ..graph.ir import DType, Graph, Node, Ref, Shape
 from ..graph.refs import VARIABLES
+from ..graph.tables import MUTABLE_TABLES, STATIC_TABLES
 from .ops import arg_dtypes, attr_defaults, op_def, ref_inputs
 
 # The attribute that holds the op which a rewritten node used to have.
@@ -24,9 +25,7 @@ _RESOURCE_OPS = {
     "Variable": "VarHandleOp",
     "VariableV2": "VarHandleOp",
 }
-_REF_TABLES = frozenset(
-    {"HashTable", "MutableHashTable", "MutableHashTableOfTensors", "MutableDenseHashTable"}
-)
+_REF_TABLES = frozenset(op for op in STATIC_TABLES | MUTABLE_TABLES if not op.endswith("V2"))
 
 
 def use_resources(graph: Graph, handles: dict[Ref, str] | None = None) -> Graph:

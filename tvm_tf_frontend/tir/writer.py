@@ -82,7 +82,7 @@ class Writer:
     def begin(self) -> None:
         self._open.append([])
 
-    def end(self) -> tirx.Stmt:
+    def end(self, first: Sequence[tirx.Stmt] = ()) -> tirx.Stmt:
         """Close the innermost list of statements; the last call returns the whole body."""
-        statements = self._open.pop() or [tirx.Evaluate(0)]
+        statements = [*first, *self._open.pop()] or [tirx.Evaluate(0)]
         return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)

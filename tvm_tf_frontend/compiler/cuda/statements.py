@@ -100,6 +100,8 @@ class Translator:
                 self._nested("else", statement.else_case)
         elif isinstance(statement, s_tir.SBlockRealize) and not statement.block.match_buffers:
             self._block(statement)
+        elif isinstance(statement, tirx.DeclBuffer):
+            pass  # An alias gets no name, so a use of it is refused.
         elif not isinstance(statement, tirx.Evaluate) or not isinstance(statement.value, tirx.IntImm):
             raise self._refusal(statement)
 

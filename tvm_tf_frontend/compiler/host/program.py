@@ -12,7 +12,6 @@ from ...runtime.interface import Interface
 from ...symbolic import dtypes
 from ..backend import NativeBackend
 from ..importer import program
-from ..ir.graph import Constant
 from ..passes.patterns import Stage
 from ..scheduler import Kernels, Scheduler
 from . import memory, writer
@@ -43,9 +42,12 @@ def compile_program(
     return Program(backend.objects(_dispatched(functions)), weights.all(), kernels, state)
 
 
-def _first_value(constant: Constant, dtype: str, weights: memory.Weights) -> dict[str, Any]:
+def _first_value(constant: Any, dtype: str, weights: memory.Weights) -> dict[str, Any]:
+    if dtype == "string":
+        spans, heap = constant
+        return {**_first_value(spans, "int64", weights), "heap": _first_value(heap, "uint8", weights)}
     shape = constant.shape[:-1] if dtype in dtypes.COMPLEX else constant.shape
-    return {"weight": weights.add(constant.value()), "shape": [*map(int, shape)]}  # type: ignore[arg-type]
+    return {"weight": weights.add(constant.value()), "shape": [*map(int, shape)]}
 
 
 def _dispatched(signatures: Sequence[tirx.PrimFunc]) -> dict[tvm.ir.GlobalVar, tirx.PrimFunc]:

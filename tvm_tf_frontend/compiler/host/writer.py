@@ -16,6 +16,7 @@ from ...symbolic.algebra import Expr, Index
 from ...tir.writer import int64
 from ..backend import NativeBackend
 from ..calls import Launch, Step
+from ..cpu import tir
 from ..cpu.code import Register
 from ..cpu.tir import Value
 from ..ir import control, dims, graph
@@ -350,7 +351,16 @@ class _Writer:
 
         if isinstance(value, int):
             return int64(_TOO_LARGE if value >= 2**63 else int(value))
-        return tvm_ffi.structural_map(dims.to_tir(value), (tvm.ir.Var, loaded)).astype("int64")
+        callbacks = [(tvm.ir.Var, loaded), (tirx.FloorDiv, self._quotient)]
+        return tvm_ffi.structural_map(dims.to_tir(value), callbacks).astype("int64")
+
+    def _quotient(self, division: tirx.FloorDiv) -> Value:
+        """TVM would first try to prove the signs, in time that doubles with each level of nesting."""
+        a, b, result = (self.code.register() for _ in range(3))
+        a.set(division.a.astype("int64"))
+        b.set(division.b.astype("int64"))
+        result.set(tir.floor_divide(a.get(), b.get(), 1))
+        return result.get().astype(division.ty.dtype)
 
     def _is_true(self, value: Index) -> Value:
         return tirx.NE(self._number(value), int64(0))

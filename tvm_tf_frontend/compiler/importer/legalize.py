@@ -7,6 +7,8 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax import transform
 
+from ... import dialect
+from ...tir import words
 from . import ops
 
 _DISPATCHED = {"sort", "argsort", "topk", "cumsum", "cumprod", "bucketize", "multinomial_from_uniform"}
@@ -17,7 +19,11 @@ def legalize(mod: tvm.IRModule) -> tvm.IRModule:
     if any(name.removeprefix("relax.") in _DISPATCHED for name in operators(mod)):
         mod = relax.backend.DispatchSortScan()(relax.backend.DispatchSampling()(mod))
     steps = [transform.LegalizeOps(skip_ops=list(ops.LIFTS)), transform.ToNonDataflow()]
-    return tvm.transform.Sequential([*steps, transform.RemovePurityChecking()])(mod)
+    mod = tvm.transform.Sequential([*steps, transform.RemovePurityChecking()])(mod)
+    for name, function in mod.functions_items():
+        if dialect.WIDE_WORDS in function.attrs:
+            mod[name] = words.narrow(function)
+    return mod
 
 
 def legalize_call(mod: tvm.IRModule, call: Any) -> relax.SeqExpr | None:

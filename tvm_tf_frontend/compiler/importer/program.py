@@ -1,12 +1,12 @@
 """A module's signatures, each with all that it calls, as regions of the IR."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
 from tvm import relax
 
-from ...runtime.interface import Interface, Signature, TensorSpec
+from ...runtime.interface import Interface, Signature, TensorSpec, as_results
 from ...symbolic import dtypes
 from ..ir.control import Region
 from ..ir.graph import Constant
@@ -21,7 +21,8 @@ class Imported:
     # By the function's name. Each takes a tuple of the inputs and the state, and yields one of the
     # outputs and the new state.
     regions: dict[str, Region]
-    initial_state: tuple[Constant, ...]
+    # Strings are a pair: their spans and their heap.
+    initial_state: tuple[Constant | tuple[Constant, Constant], ...]
 
 
 def import_program(mod: tvm.IRModule, interface: Interface) -> Imported:
@@ -29,7 +30,7 @@ def import_program(mod: tvm.IRModule, interface: Interface) -> Imported:
     shared = Shared(mod)
     regions = {s.function: _signature(shared, s, interface.state) for s in interface.all_signatures()}
     state = Importer(shared).inline(mod["initial_state"], ()) if interface.state else ()
-    if not isinstance(state, tuple) or not all(isinstance(value, Constant) for value in state):
+    if not isinstance(state, tuple) or not all(isinstance(x, Constant) for x in values.flatten(state)[0]):
         raise NeedsTheVm("its first state is not a tuple of constants")
     return Imported(regions, state)
 
@@ -38,7 +39,7 @@ def _signature(shared: Shared, signature: Signature, state: tuple[TensorSpec, ..
     function, importer, arguments = shared.mod[signature.function], Importer(shared), values.new_object()
     _require_types([*signature.inputs, *state], [var.ty for var in function.params])
     result = importer.inline(function, [importer.field(arguments, k) for k in range(len(function.params))])
-    results = result if isinstance(result, tuple) else (result,)
+    results = as_results(result, tuple, len(signature.outputs) + len(state))
     _require_types([*signature.outputs, *state], [*map(values.layout_of, results)])
     return importer.close(results, values.ANY, (arguments,))
 
@@ -53,4 +54,7 @@ def _agrees(spec: TensorSpec, ty: Any) -> bool:
     if isinstance(ty, relax.TensorType):
         rank = len(spec.shape) + (spec.dtype in dtypes.COMPLEX)
         return (str(ty.dtype), ty.ndim) == (dtypes.real(spec.dtype), rank)
+    if isinstance(ty, tvm.ir.TupleType) and spec.dtype == "string" and len(ty.fields) == 2:
+        parts = replace(spec, dtype="int64"), replace(spec, dtype="uint8", shape=(None,))
+        return all(map(_agrees, parts, ty.fields))
     return isinstance(ty, relax.AnyType)

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...emit import Builder, Dim, Tensor, dims, maths
-from ...emit.exact import kept
-from ...emit.kernel import Kernel, loop, sum_over, when
+from ...emit.kernel import Kernel, kept, loop, sum_over, when
 from ...emit.maths import Complex, where
 from .matrices import View, between, conjugate, position_of_best, real, squared_magnitude
 

@@ -1,8 +1,11 @@
 """Row splits: row `r` of a ragged tensor holds the values from `splits[r]` up to `splits[r + 1]`."""
 
-from ...emit import indexing
+from typing import Any
+
+from ...emit import indexing, kernel, maths, spans
 from ...emit.builder import Builder
 from ...emit.dims import Dim
+from ...emit.rows import Rows
 from ...emit.scan import scan
 from ...emit.values import Tensor
 
@@ -49,3 +52,32 @@ def select_rows(b: Builder, splits: Tensor, rows: Tensor) -> tuple[Tensor, Tenso
     chosen = splits_from_lengths(b, indexing.take(b, row_lengths(b, splits), rows))
     ids = row_ids(b, chosen, indexing.last_size(b, chosen))
     return chosen, b.compute(ids.shape, "int64", lambda i: splits[rows[ids[i]]] + i - chosen[ids[i]])
+
+
+def sparse_indices(b: Builder, rows: Rows) -> Tensor:
+    """The row and the column of each value."""
+    with b.kernel("sparse_indices", [rows.splits.size - 1]) as k:
+        indices, (row,) = k.output([rows.total, 2], "int64"), k.index
+        with kernel.loop(rows.splits[row + 1] - rows.splits[row]) as column:
+            indices[rows.splits[row] + column, 0], indices[rows.splits[row] + column, 1] = row, column
+    return indices.tensor
+
+
+def as_sparse(b: Builder, rows: Rows, values: Tensor, indices: Tensor | None = None) -> list[Tensor]:
+    return [
+        indices or sparse_indices(b, rows),
+        values,
+        b.constant([rows.splits.size - 1, rows.widest], "int64"),
+    ]
+
+
+@spans.moves
+def to_dense(b: Builder, values: Tensor, padding: Tensor, splits: Tensor, width: Dim) -> Tensor:
+    """Rows of one width. `padding` has one element, one for each column, or none if no row is short."""
+
+    def element(row: Any, column: Any) -> Any:
+        at = splits[row] + column
+        filler = padding.get([maths.minimum(column, padding.size - 1)], 0)
+        return values.get([maths.where(at < splits[row + 1], at, -1)], filler)
+
+    return b.compute([splits.size - 1, width], values.dtype, element, name="to_dense")

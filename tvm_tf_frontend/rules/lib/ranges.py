@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...emit import exact, maths
+from ...emit import exact, kernel, maths
 from ...emit.builder import Builder
 from ...emit.values import Tensor
 from ...symbolic import dtypes
@@ -28,7 +28,7 @@ def derive(b: Builder, formula: Callable[..., Sequence[Any]], *operands: Tensor)
             results = formula(*map(np.atleast_1d, arrays))
         return [b.constant(result.reshape(shape)) for result in results]
     with b.kernel("quantised_range", shape) as k:
-        values = formula(*(exact.kept(x[k.index]) for x in operands))
+        values = formula(*(kernel.kept(x[k.index]) for x in operands))
         outputs = [k.output(shape, value.dtype) for value in values]
         for output, value in zip(outputs, values, strict=True):
             output[k.index] = value
@@ -155,21 +155,21 @@ def _in_kernel(*values: Any) -> bool:
 
 
 def _where(condition: Any, a: Any, b: Any) -> Any:
-    return exact.kept(maths.where(condition, a, b)) if _in_kernel(condition) else np.where(condition, a, b)
+    return kernel.kept(maths.where(condition, a, b)) if _in_kernel(condition) else np.where(condition, a, b)
 
 
 def _product(a: Any, b: Any) -> Any:
-    return exact.kept(rounded_product(a, b)) if _in_kernel(a, b) else a * b
+    return kernel.kept(rounded_product(a, b)) if _in_kernel(a, b) else a * b
 
 
 def _quotient(a: Any, b: Any) -> Any:
-    return exact.kept(exact.quotient(a, b)) if _in_kernel(a, b) else a / b
+    return kernel.kept(exact.quotient(a, b)) if _in_kernel(a, b) else a / b
 
 
 def _round(x: Any) -> Any:
     """Halves go away from zero."""
     if _in_kernel(x):
-        return exact.kept(exact.round_half_away(x))
+        return kernel.kept(exact.round_half_away(x))
     whole = np.trunc(x)
     return np.where(abs(x - whole) >= 0.5, whole + np.sign(x), whole)
 

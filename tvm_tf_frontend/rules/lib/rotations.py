@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...emit import Builder, Dim, Tensor, maths
-from ...emit.exact import kept
-from ...emit.kernel import Kernel, Local, fold, loop, loops, otherwise, repeat_while, when
+from ...emit.kernel import Kernel, Local, fold, kept, loop, loops, otherwise, repeat_while, when
 from ...emit.maths import Scalar, absolute, where
 from .householder import Band
 from .matrices import View, between, epsilon, position_of_best, smallest_normal

@@ -109,11 +109,11 @@ def slide(
 def _padded_by(b: Builder, axis: Slide, before: Dim, after: Dim) -> Slide:
     """TensorFlow's division truncates toward zero, so less than a stride of negative room is no error."""
     room = axis.size + before + after - axis.span + axis.stride
-    b.require(room + axis.stride > 0, "the window is larger than the padded input")
-    # Relax's operators round down, and would count -1 windows. Padding makes up the room that they lack.
-    lacking = 0 if axis.stride == 1 else dims.maximum(-room, 0)
-    count = (room if lacking == 0 else dims.maximum(room, 0)) // axis.stride
-    return replace(axis, before=before, after=after + lacking, count=b.size(count))
+    # Relax's operators round down, and would count -1 windows. Padding makes up the room that they lack,
+    # but not for an unknown size: every call would pay for a copy, to spare an empty result an error.
+    lacking = -room if dims.is_static([room, axis.stride]) and -axis.stride < room < 0 else 0
+    b.require(room + lacking >= 0, "the window is larger than the padded input")
+    return replace(axis, before=before, after=after + lacking, count=b.size((room + lacking) // axis.stride))
 
 
 def _same(b: Builder, axis: Slide) -> Slide:

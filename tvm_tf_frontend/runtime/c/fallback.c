@@ -37,12 +37,19 @@ int ttf_run_cluster(Call* call, Value* result, int64_t cluster, const Value* arg
   int count = tuple->value_count, status = 0;
   DLTensor inputs[count + 1];
   void* copies[count + 1];
+  DLManagedTensorVersioned* strings[count + 1];
   Json feed = DEVICE == kDLCPU ? NULL : json_first(call->model->feeds[cluster]);
   for (int k = 0; k < count; k++) {
-    inputs[k] = tensor_view(values_of(tuple)[k].owner, (DLDataType){0}), copies[k] = NULL;
+    const Object* boxed = values_of(tuple)[k].owner;
+    copies[k] = strings[k] = NULL;
+    if (holds_strings(boxed)) status = status || strings_export(call, boxed, &strings[k]);
+    inputs[k] = strings[k] ? strings[k]->dl_tensor : tensor_view(boxed, (DLDataType){0});
     if (feed) status = status || download(call, &inputs[k], feed, &copies[k]), feed = json_next(feed);
   }
   status = status || call_tensorflow(call, result, cluster, inputs, count);
-  for (int k = 0; k < count; k++) free(copies[k]);
+  for (int k = 0; k < count; k++) {
+    free(copies[k]);
+    if (strings[k]) strings[k]->deleter(strings[k]);
+  }
   return status;
 }

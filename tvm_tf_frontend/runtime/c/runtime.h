@@ -109,6 +109,8 @@ typedef struct {
 } Specs;
 
 DLDataType dtype_read(Json name);
+static inline bool is_string(DLDataType dtype) { return dtype.code == kDLOpaqueHandle && dtype.bits == 128; }
+static inline bool is_handle(DLDataType dtype) { return dtype.code == kDLOpaqueHandle && !is_string(dtype); }
 bool specs_read(Specs* result, Json array);
 void specs_free(Specs* specs);
 /* An input that is all zeros stands for its default. */
@@ -123,6 +125,18 @@ int tensor_keep(Call* call, Object* boxed, DLDataType dtype);
 DLTensor tensor_view(const Object* boxed, DLDataType dtype);
 int64_t tensor_bytes(const DLTensor* tensor);
 int tensor_export(Call* call, Object* boxed, DLDataType dtype, bool may_take, DLManagedTensorVersioned** result);
+
+/* Strings (strings.c). They are boxed as a record of two tensors: int64 spans, and the heap of their bytes. */
+
+#define SPAN_DTYPE ((DLDataType){kDLInt, 64, 1})
+#define HEAP_DTYPE ((DLDataType){kDLUInt, 8, 1})
+static inline bool holds_strings(const Object* boxed) { return boxed->kind == RECORD && boxed->value_count == 2; }
+/* A clause that says what is wrong with the elements, or NULL. */
+const char* strings_mismatch(const DLTensor* tensor);
+int strings_box(Call* call, Value* result, const DLTensor* tensor);
+int strings_export(Call* call, const Object* boxed, DLManagedTensorVersioned** result);
+/* A result in main memory with the tensor's shape and dtype, and room for `bytes`. */
+DLManagedTensorVersioned* output_new(const DLTensor* like, size_t bytes);
 
 /* Models and calls (model.c, state.c, call.c) */
 

@@ -32,12 +32,17 @@ void state_end_turn(ttf_model* model) {
   unlock();
 }
 
-static int first_value(Call* call, Value* result, const Spec* spec, Json entry) {
-  int64_t shape[spec->rank + 1];
-  Json dim = json_first(json_field(entry, "shape"));
-  for (int axis = 0; axis < spec->rank; axis++, dim = json_next(dim)) shape[axis] = atoll(dim);
+static int first_value(Call* call, Value* result, DLDataType dtype, Json entry) {
+  if (is_string(dtype)) {
+    return ttf_box(call, result, 0, 2) || first_value(call, &values_of(result->owner)[0], SPAN_DTYPE, entry) ||
+           first_value(call, &values_of(result->owner)[1], HEAP_DTYPE, json_field(entry, "heap"));
+  }
+  Json dims = json_field(entry, "shape");
+  int rank = 0;
+  int64_t shape[json_count(dims) + 1];
+  for (Json dim = json_first(dims); dim; dim = json_next(dim)) shape[rank++] = atoll(dim);
   void* data = (void*)call->model->weights[atoi(json_field(entry, "weight"))];
-  return tensor_box(call, result, &(DLTensor){data, {DEVICE, 0}, spec->rank, spec->dtype, shape, NULL, 0}, false);
+  return tensor_box(call, result, &(DLTensor){data, {DEVICE, 0}, rank, dtype, shape, NULL, 0}, false);
 }
 
 int state_read(Call* call, Value* variables) {
@@ -47,7 +52,7 @@ int state_read(Call* call, Value* variables) {
     if (model->state.owner) {
       ttf_share(&variables[k], &values_of(model->state.owner)[k]);
     } else {
-      if (first_value(call, &variables[k], &model->variables.specs[k], entry)) return -1;
+      if (first_value(call, &variables[k], model->variables.specs[k].dtype, entry)) return -1;
       entry = json_next(entry);
     }
   }

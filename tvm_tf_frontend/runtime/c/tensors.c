@@ -13,9 +13,9 @@ DLDataType dtype_read(Json name) {
   name += name[1] == 'q'; /* TensorFlow's quantised dtypes are plain integers. */
   for (uint8_t code = 0; code < sizeof TYPE_NAMES / sizeof *TYPE_NAMES; code++) {
     size_t length = strlen(TYPE_NAMES[code]);
-    if (code != kDLOpaqueHandle && !strncmp(name + 1, TYPE_NAMES[code], length)) {
-      return (DLDataType){code, code == kDLBool ? 8 : atoi(name + 1 + length), 1};
-    }
+    if (strncmp(name + 1, TYPE_NAMES[code], length)) continue;
+    if (code == kDLOpaqueHandle) return (DLDataType)TTF_STRING;
+    return (DLDataType){code, code == kDLBool ? 8 : atoi(name + 1 + length), 1};
   }
   return (DLDataType){kDLOpaqueHandle, 64, 1};
 }
@@ -30,16 +30,24 @@ static int64_t* shape_read(Json shape) {
 
 static int hex_value(char digit) { return digit <= '9' ? digit - '0' : digit - 'a' + 10; }
 
-/* The manifest has a default as its shape and its bytes in hex. */
+/* The manifest has a default as its shape and its bytes in hex, those of each string apart. */
 static bool default_read(Spec* spec, Json value) {
   Json shape = json_first(value);
-  if (!shape || spec->dtype.code == kDLOpaqueHandle) return true;
-  Json hex = json_first(json_next(shape));
-  int count = json_length(hex) / 2;
-  char* bytes = malloc(count + 1);
-  spec->preset = (DLTensor){bytes, {kDLCPU, 0}, json_count(shape), spec->dtype, shape_read(shape), NULL, 0};
-  for (int k = 0; bytes && k < count; k++) bytes[k] = hex_value(hex[2 * k + 1]) << 4 | hex_value(hex[2 * k + 2]);
-  return bytes && spec->preset.shape;
+  if (!shape) return true;
+  Json parts = json_next(shape);
+  size_t header = is_string(spec->dtype) ? json_count(parts) * sizeof(ttf_string) : 0, size = header + 1;
+  for (Json hex = json_first(parts); hex; hex = json_next(hex)) size += json_length(hex) / 2;
+  char* data = malloc(size);
+  spec->preset = (DLTensor){data, {kDLCPU, 0}, json_count(shape), spec->dtype, shape_read(shape), NULL, 0};
+  if (!data) return false;
+  char* next = data + header;
+  ttf_string* item = (ttf_string*)data;
+  for (Json hex = json_first(parts); hex; hex = json_next(hex)) {
+    int count = json_length(hex) / 2;
+    if (header) *item++ = (ttf_string){next, count};
+    for (int k = 0; k < count; k++) *next++ = hex_value(hex[2 * k + 1]) << 4 | hex_value(hex[2 * k + 2]);
+  }
+  return spec->preset.shape;
 }
 
 bool specs_read(Specs* result, Json array) {
@@ -83,7 +91,6 @@ static bool is_row_major(const DLTensor* tensor) {
 
 static const char* mismatch(const Spec* spec, const DLTensor* tensor) {
   if (memcmp(&tensor->dtype, &spec->dtype, sizeof spec->dtype)) return "has another dtype";
-  if (spec->dtype.code == kDLOpaqueHandle) return NULL;
   if (tensor->ndim != spec->rank) return "has another rank";
   if (tensor->ndim && !tensor->shape) return "has no shape";
   for (int axis = 0; axis < spec->rank; axis++) {
@@ -91,11 +98,13 @@ static const char* mismatch(const Spec* spec, const DLTensor* tensor) {
     if (size < 0 || (spec->shape[axis] >= 0 && size != spec->shape[axis])) return "has another shape";
   }
   DLDevice device = tensor->device;
-  if (device.device_type != kDLCPU && (device.device_type != DEVICE || device.device_id)) return "is on another device";
+  bool is_ours = device.device_type == DEVICE && !device.device_id && !is_string(spec->dtype);
+  if (device.device_type != kDLCPU && !is_ours) return "is on another device";
   int64_t bytes = tensor_bytes(tensor);
   if (bytes < 0) return "is too large for any memory";
   if (bytes && !tensor->data) return "has no data";
-  return bytes && !is_row_major(tensor) ? "is not contiguous" : NULL;
+  if (bytes && !is_row_major(tensor)) return "is not contiguous";
+  return is_string(spec->dtype) ? strings_mismatch(tensor) : NULL;
 }
 
 int tensor_check(Call* call, const Spec* spec, const DLTensor* tensor, const char* role) {
@@ -116,7 +125,8 @@ static int copy_in(Call* call, Value* result, const char* data, int64_t bytes) {
 }
 
 int tensor_box(Call* call, Value* result, const DLTensor* tensor, bool copies) {
-  if (tensor->dtype.code == kDLOpaqueHandle) return handle_new(call, result, tensor->data);
+  if (is_handle(tensor->dtype)) return handle_new(call, result, tensor->data);
+  if (is_string(tensor->dtype)) return strings_box(call, result, tensor);
   bool is_complex = tensor->dtype.code == kDLComplex;
   if (ttf_box(call, result, tensor->ndim + is_complex, 1)) return -1;
   int64_t* dims = numbers_of(result->owner);
@@ -139,8 +149,10 @@ DLTensor tensor_view(const Object* boxed, DLDataType dtype) {
 }
 
 int tensor_keep(Call* call, Object* boxed, DLDataType dtype) {
+  Value* parts = values_of(boxed);
+  if (is_string(dtype)) return tensor_keep(call, parts[0].owner, SPAN_DTYPE) || tensor_keep(call, parts[1].owner, HEAP_DTYPE);
   DLTensor view = tensor_view(boxed, dtype);
-  return values_of(boxed)->owner ? 0 : copy_in(call, values_of(boxed), view.data, tensor_bytes(&view));
+  return parts->owner ? 0 : copy_in(call, parts, view.data, tensor_bytes(&view));
 }
 
 /* An output. Its elements are a pooled block, or follow its shape and strides. */
@@ -159,6 +171,17 @@ static void delete_output(DLManagedTensorVersioned* managed) {
 
 static size_t aligned(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
+DLManagedTensorVersioned* output_new(const DLTensor* like, size_t bytes) {
+  size_t header = aligned(sizeof(Output) + 2 * like->ndim * sizeof(int64_t));
+  Output* output = aligned_alloc(ALIGNMENT, header + aligned(bytes));
+  if (!output) return NULL;
+  DLTensor own = {(char*)output + header, {kDLCPU, 0}, like->ndim, like->dtype, output->dims, output->dims + like->ndim, 0};
+  *output = (Output){{{1, 0}, NULL, delete_output, 0, own}, NULL, NULL};
+  uint64_t stride = 1;
+  for (int axis = like->ndim; axis--; stride *= own.shape[axis]) own.shape[axis] = like->shape[axis], own.strides[axis] = stride;
+  return &output->managed;
+}
+
 static bool has_input_on_device(const ttf_request* request) {
   for (int k = 0; k < request->input_count; k++) {
     if (request->inputs[k].device.device_type == DEVICE) return true;
@@ -168,6 +191,7 @@ static bool has_input_on_device(const ttf_request* request) {
 
 /* With `may_take`, elements that nothing else refers to leave the record and are not copied. */
 int tensor_export(Call* call, Object* boxed, DLDataType dtype, bool may_take, DLManagedTensorVersioned** result) {
+  if (holds_strings(boxed)) return strings_export(call, boxed, result);
   DLTensor tensor = tensor_view(boxed, dtype);
   int64_t bytes = boxed->kind == HANDLE ? 0 : tensor_bytes(&tensor);
   Value elements = {0};
@@ -181,21 +205,16 @@ int tensor_export(Call* call, Object* boxed, DLDataType dtype, bool may_take, DL
       return ttf_release(call, &elements), -1;
     }
   }
-  size_t header = aligned(sizeof(Output) + 2 * tensor.ndim * sizeof(int64_t));
-  Output* output = aligned_alloc(ALIGNMENT, header + (elements.owner ? 0 : aligned(bytes)));
+  Output* output = (Output*)output_new(&tensor, elements.owner ? 0 : bytes);
   if (!output) return ttf_release(call, &elements), out_of_memory(call);
-  *output = (Output){{{1, 0}, NULL, delete_output, 0, tensor}, elements.owner ? heap_lend(call) : NULL, elements.owner};
   DLTensor* own = &output->managed.dl_tensor;
-  own->shape = output->dims, own->strides = output->dims + tensor.ndim;
-  uint64_t stride = 1;
-  for (int axis = tensor.ndim; axis--; stride *= own->shape[axis]) {
-    own->shape[axis] = tensor.shape[axis], own->strides[axis] = stride;
-  }
   if (elements.owner) {
-    own->data = elements.data;
-  } else if (boxed->kind != HANDLE) {
-    own->data = (char*)output + header, own->device.device_type = kDLCPU;
-    if (device_copy(call, own->data, tensor.data, bytes)) return free(output), -1;
+    output->heap = heap_lend(call), output->block = elements.owner;
+    own->data = elements.data, own->device = tensor.device;
+  } else if (boxed->kind == HANDLE) {
+    own->data = tensor.data;
+  } else if (device_copy(call, own->data, tensor.data, bytes)) {
+    return free(output), -1;
   }
   *result = &output->managed;
   return 0;

@@ -51,6 +51,13 @@ typedef struct DLManagedTensorVersioned {
 
 typedef struct ttf_model ttf_model;
 
+/* An element of a tensor of strings, which is always in main memory. The bytes need not end with a NUL. */
+typedef struct {
+  const char* data;
+  size_t size;
+} ttf_string;
+#define TTF_STRING {kDLOpaqueHandle, 128, 1} /* The DLDataType of such a tensor. */
+
 typedef enum {
   TTF_OK,
   TTF_USAGE_ERROR, /* An argument is wrong. */
@@ -110,8 +117,8 @@ typedef struct {
 int ttf_open_with(ttf_model** model, const ttf_options* options);
 
 /* Runs the nodes that a model leaves to TensorFlow. Tensors come with their shapes alone, and a complex one as reals
- * with a last axis of 2. What only TensorFlow can read, such as strings, is a kDLOpaqueHandle, whose `data` is a
- * number of the caller's choice; inputs and outputs of the model may be too. */
+ * with a last axis of 2. A variant is a kDLOpaqueHandle of 64 bits, whose `data` is a number of the caller's choice;
+ * outputs of the model may be too. */
 typedef struct {
   /* The results must last until its next call. If it does not set their count, the model's call is cancelled. */
   void (*run)(void* context, int64_t cluster, const DLTensor* inputs, int input_count, const DLTensor** results,

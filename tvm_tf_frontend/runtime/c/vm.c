@@ -64,6 +64,7 @@ static DLTensor from_tvm(const Any* value, const Spec* spec) {
 
 /* A copy in TVM's own memory, which may outlive this library. */
 static int to_tvm(const DLTensor* tensor, Any* result) {
+  if (is_string(tensor->dtype)) return raise_error("Strings pass only through the C API and Python.");
   bool is_complex = tensor->dtype.code == kDLComplex;
   Any dims[tensor->ndim + 1], shape = {0};
   for (int axis = 0; axis <= tensor->ndim; axis++) {

@@ -35,7 +35,7 @@ def signal_watcher(raised: list[BaseException]) -> Any:
 
 
 class Handles(dict[int, Any]):
-    """The strings and variants of a call, which compiled code knows by number."""
+    """The variants of a call, which compiled code knows by number."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,12 +54,16 @@ def fallback(clusters: "Clusters", handles: Handles, raised: list[BaseException]
         return handles[tensor.data] if is_handle else dlpack.view(tensor, numpy_dtype(dtype)).copy()
 
     def described(result: Any) -> abi.DLTensor:
-        is_numeric = isinstance(result, np.ndarray) and result.dtype != object
-        return dlpack.describe(result) if is_numeric else handles.add(result)
+        return (
+            dlpack.describe(result)
+            if isinstance(result, np.ndarray | dlpack.Strings)
+            else handles.add(result)
+        )
 
     def run(_: Any, number: int, inputs: Any, count: int, results: Any, result_count: Any) -> None:
         try:
             given = clusters.run(number, [*map(value, inputs[:count], clusters.input_dtypes(number))])
+            given = [dlpack.describable(x) if isinstance(x, np.ndarray) else x for x in given]
             tensors = (abi.DLTensor * len(given))(*map(described, given))
             latest[:] = given, tensors
             results[0], result_count[0] = tensors, len(given)

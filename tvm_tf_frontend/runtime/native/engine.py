@@ -94,7 +94,8 @@ class NativeEngine:
 
     def set_state(self, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in arrays.items():
-            self._call("ttf_set_state", _encoded(name), ctypes.byref(dlpack.describe(array)))
+            value = dlpack.describable(array)
+            self._call("ttf_set_state", _encoded(name), ctypes.byref(dlpack.describe(value)))
 
     def reset_state(self) -> None:
         with self._turn:

@@ -160,11 +160,9 @@ class GpuSession(Session):
         return [*map(self._gpu_output, self._outputs, self._take_results())]
 
     def _described(self, value: _Borrowed | np.ndarray) -> abi.DLTensor:
-        if isinstance(value, _Borrowed):
-            return value.tensor
-        return self._handles.add(value) if value.dtype == object else dlpack.describe(value)
+        return value.tensor if isinstance(value, _Borrowed) else dlpack.describe(value)
 
     def _gpu_output(self, spec: TensorSpec, result: Any) -> Any:
-        if result.tensor.dtype == dlpack.HANDLE:
+        if result.tensor.dtype in (dlpack.HANDLE, dlpack.STRING):
             return self._output(spec, None, result)
         return GpuTensor(result, numpy_dtype(spec.dtype), self._code)

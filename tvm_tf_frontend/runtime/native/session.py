@@ -11,7 +11,7 @@ import numpy as np
 from numpy import ndarray
 
 from ..arrays import LARGE, numpy_dtype
-from ..feeds import Inputs
+from ..feeds import Inputs, as_strings
 from ..interface import Signature, TensorSpec
 from . import abi, callbacks, dlpack
 
@@ -90,9 +90,11 @@ class Session:
         self._needs_tidying, self._staged = True, [NOT_STAGED] * len(checked)
         staged = [*map(stage, self._inputs.specs, checked)]
         for position, array in enumerate(staged):
-            self._tensors[position] = (self._handles.add if array.dtype == object else dlpack.describe)(array)
+            self._tensors[position] = dlpack.describe(array)
         self._staged = [(array, array.dtype, array.shape) for array in staged]
-        self._needs_tidying = bool(self.request.fallback) or not all(map(_is_kept, staged))
+        self._needs_tidying = bool(self.request.fallback) or not all(
+            type(x) is ndarray and _is_kept(x) for x in staged
+        )
 
     def _tidy(self) -> None:
         """Or the caller's arrays would live until the next call."""
@@ -118,10 +120,25 @@ def _buffer(spec: TensorSpec) -> np.ndarray | None:
     return np.empty(shape, dtype) if math.prod(shape) * dtype.itemsize < LARGE else None
 
 
-def _is_kept(array: np.ndarray) -> bool:
-    return array.nbytes < LARGE and array.dtype != object
+class _StagedStrings(dlpack.Strings):
+    def __init__(self, spec: TensorSpec, array: np.ndarray) -> None:
+        super().__init__(array)
+        self._spec = spec
+
+    def __setitem__(self, _: Any, array: np.ndarray) -> None:
+        self.fill(as_strings(self._spec, array))
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
 
 
-def stage(spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+def _is_kept(array: Any) -> bool:
+    return array.nbytes < LARGE
+
+
+def stage(spec: TensorSpec, array: np.ndarray) -> Any:
     """A large array is read where it is, if it can be."""
+    if spec.dtype == "string":
+        return _StagedStrings(spec, array)
     return np.array(array, numpy_dtype(spec.dtype), order="C", copy=_is_kept(array) or None)

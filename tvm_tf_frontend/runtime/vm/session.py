@@ -12,7 +12,7 @@ from ...errors import CHECK_CLOSE, CHECK_OPEN, Error, LoadError, RunError
 from ..arrays import LARGE, NUMPY_ALIGNMENT, ONLY_IN_NUMPY, numpy_dtype
 from ..feeds import Inputs, Value
 from ..host import Host
-from ..interface import Signature, TensorSpec
+from ..interface import Signature, TensorSpec, as_results
 from ..library import Library
 from . import libraries, pool, tensors
 
@@ -65,7 +65,7 @@ class _Stage:
 
     def fill(self, value: Value) -> Any:
         if self._spec.dtype == "string":
-            return tensors.Strings(value)
+            return tensors.from_numpy(value, self._device)
         size = math.prod(value.shape) * self.dtype.itemsize
         if size > self.memory.numel():
             self._grow(1 << (size - 1).bit_length())
@@ -102,7 +102,7 @@ class Session:
 
     def initial_state(self) -> list[Any]:
         try:
-            return _as_list(pool.call(self._threads, self.vm["initial_state"], ()))
+            return list(pool.call(self._threads, self.vm["initial_state"], ()))
         except Exception as error:
             raise _run_error(error) from None
 
@@ -125,7 +125,7 @@ class Session:
                 array = np.from_dlpack(returned)
                 if array.nbytes < LARGE:
                     return [array.copy()], state
-            results = _as_list(returned)
+            results = as_results(returned, tvm_ffi.Array, len(self._outputs) + len(state))
             new_state = [self._kept(value) for value in results[len(self._outputs) :]]
             return self._handed_over(results, [*state, *new_state]), new_state
         except Exception as error:
@@ -189,10 +189,6 @@ def _load(code: bytes) -> tvm_ffi.Module:
         return libraries.open_code(code)
     except RuntimeError as error:
         raise LoadError(f"The system cannot load the model's code: {error}") from error
-
-
-def _as_list(returned: Any) -> list[Any]:
-    return list(returned) if isinstance(returned, tvm_ffi.Array) else [returned]
 
 
 def _span(tensor: tvm_ffi.Tensor) -> tuple[int, int]:

@@ -1,7 +1,6 @@
 """Between NumPy's arrays and TVM's tensors, without copies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -9,6 +8,7 @@ import ml_dtypes  # noqa: F401 - teaches NumPy the name "bfloat16"
 import numpy as np
 import tvm_ffi
 
+from .. import strings
 from ..arrays import ONLY_IN_NUMPY
 from . import libraries
 
@@ -17,13 +17,6 @@ _dtype = cache(tvm_ffi.dtype)
 _create_view = libraries.function("runtime.TVMTensorCreateView")
 _allocate = libraries.function("runtime.TVMTensorAllocWithScope")
 copy = libraries.function("runtime.TVMTensorCopyFromTo")
-
-
-@dataclass(frozen=True)
-class Strings:
-    """A string tensor, as the VM carries it: an array of `bytes` objects that TVM does not look into."""
-
-    array: np.ndarray
 
 
 def size_in_bytes(tensor: tvm_ffi.Tensor) -> int:
@@ -64,14 +57,14 @@ def as_array(tensor: tvm_ffi.Tensor, dtype: str | None = None) -> np.ndarray:
 def from_numpy(array: np.ndarray, device: tvm_ffi.Device = libraries.CPU) -> Any:
     """A copy of any array, as the VM takes it."""
     if array.dtype == object:
-        return Strings(array)
+        return tvm_ffi.Array([from_numpy(part, device) for part in strings.pack(array)])
     return copied(as_tensor(np.require(array, requirements=["C", "W"])), device)
 
 
-def to_numpy(value: tvm_ffi.Tensor | Strings, dtype: str | None = None) -> np.ndarray:
+def to_numpy(value: tvm_ffi.Tensor | tvm_ffi.Array, dtype: str | None = None) -> np.ndarray:
     """A copy of anything that the VM returns."""
-    if isinstance(value, Strings):
-        return value.array.copy()
+    if isinstance(value, tvm_ffi.Array):
+        return strings.unpack(*map(to_numpy, value))
     return as_array(copied(value, libraries.CPU), dtype)
 
 

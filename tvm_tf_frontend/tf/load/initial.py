@@ -22,6 +22,7 @@ from ...graph.effects import has_effect
 from ...graph.inline import CALLS
 from ...graph.ir import Graph, Node, Ref
 from ...graph.order import ancestors, sort, validate
+from ...graph.tables import MUTABLE_TABLES, STATIC_TABLES
 from ..ops import evaluate
 from ..proto.decode import Nodes, parse_ref
 from ..values import as_array, as_tensor, error_text, memory_size
@@ -29,8 +30,8 @@ from .checkpoint import Checkpoint
 from .program import Program
 
 VARIABLES = frozenset({"VarHandleOp", "VariableV2", "Variable"})
-STATIC_TABLES = frozenset({"HashTable", "HashTableV2"})
-_MUTABLE_TABLE = re.compile(r"Mutable(Dense)?HashTable.*")
+# What a model may change, and several nodes may stand for.
+STATEFUL = VARIABLES | MUTABLE_TABLES
 _FROM_FILE = frozenset({"InitializeTableFromTextFile", "InitializeTableFromTextFileV2"})
 TABLE_INITIALISERS = _FROM_FILE | {
     "InitializeTable",
@@ -143,7 +144,7 @@ class InitialValues:
         if node.op in VARIABLES:
             value = self._variable(_Resource(node, function), len(self._writes))
             return node if value is None else replace(node, attrs={**node.attrs, "_value": value})
-        if node.op in STATIC_TABLES or _MUTABLE_TABLE.fullmatch(node.op):
+        if node.op in STATIC_TABLES or node.op in MUTABLE_TABLES:
             return replace(node, attrs={**node.attrs, **self._table(_Resource(node, function))})
         if node.op in TABLE_INITIALISERS:
             own = [w for w in self._writes if (w.at.scope.function, w.at.ref.node) == (function, node.name)]
@@ -376,6 +377,10 @@ def _fill_table(table: Node, filler: Node, operands: list[np.ndarray]) -> list[n
     except (tf.errors.OpError, TypeError) as error:
         reason = error_text(error)
         raise GraphError(f"Node '{filler.name}' ({filler.op}) cannot fill its table: {reason}") from None
-    keys, values = map(as_array, entries)
-    order = np.argsort(keys)  # The order of a hash table changes from run to run.
+    return in_order(*map(as_array, entries))
+
+
+def in_order(keys: np.ndarray, values: np.ndarray) -> list[np.ndarray]:
+    """A table's entries, whose order changes from run to run, sorted by key."""
+    order = np.argsort(keys)
     return [keys[order], values[order]]

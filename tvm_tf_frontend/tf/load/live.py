@@ -13,11 +13,12 @@ from tensorflow.python.eager import context
 from tensorflow.python.util import nest
 
 from ...errors import UnsupportedError, UsageError
-from ...graph.ir import DType, Node
+from ...graph.ir import DType, Node, Shape
 from ..ops import attr_defaults
 from ..proto.decode import parse_ref
 from ..values import as_array, decode_shape, error_text
 from .boundary import parse_shape, suggest
+from .initial import in_order
 from .meta_graph import read_meta_graph
 from .parts import Leaf, leaves_of, part_names, with_part_names
 from .program import Program, Signature
@@ -240,22 +241,38 @@ def _variable(handle: Any, variable: Any) -> tuple[str, dict[str, Any]] | None:
 
 def _table(handle: Any) -> tuple[str, dict[str, Any]] | None:
     """A handle tells nothing of its table, so we ask what the table accepts, with no keys."""
-    for key_dtype, value_dtype in itertools.product(_TABLE_DTYPES[:3], _TABLE_DTYPES):
-        empty = {"table_handle": handle, "keys": tf.zeros([0], key_dtype)}
-        try:
-            # A lookup refuses the wrong dtypes, where an export would abort the process.
-            tf.raw_ops.LookupTableFindV2(**empty, default_value=tf.zeros([], value_dtype))
-            keys, values = tf.raw_ops.LookupTableExportV2(
-                table_handle=handle, Tkeys=key_dtype, Tvalues=value_dtype
-            )
-        except tf.errors.OpError:
-            continue
-        attrs: dict[str, Any] = {"key_dtype": DType(key_dtype.name), "value_dtype": DType(value_dtype.name)}
-        attrs |= {"_keys": as_array(keys), "_values": as_array(values)}
-        try:
-            tf.raw_ops.LookupTableInsertV2(**empty, values=tf.zeros([0], value_dtype))
-        except tf.errors.OpError:
-            return "HashTableV2", attrs
-        # A dense hash table exports its buckets, empty ones too, in a column.
-        return ("MutableHashTableV2", attrs) if keys.shape.rank == 1 else None
-    return None
+    pairs = itertools.product(_TABLE_DTYPES[:3], _TABLE_DTYPES)
+    # An export with the wrong dtypes would abort the process.
+    key_dtype, value_dtype = next((pair for pair in pairs if _has_dtypes(handle, *pair)), (None, None))
+    if key_dtype is None or value_dtype is None:
+        return None
+    try:
+        keys, values = tf.raw_ops.LookupTableExportV2(
+            table_handle=handle, Tkeys=key_dtype, Tvalues=value_dtype
+        )
+    except tf.errors.OpError:
+        return None
+    if keys.shape.rank != 1:
+        raise UnsupportedError(
+            "The function captures a dense hash table, whose handle does not tell which keys mark its empty "
+            "buckets. Save the model with tf.saved_model.save, and pass that folder."
+        )
+    attrs: dict[str, Any] = {"key_dtype": DType(key_dtype.name), "value_dtype": DType(value_dtype.name)}
+    attrs["_keys"], attrs["_values"] = in_order(as_array(keys), as_array(values))
+    if values.shape.rank != 1:
+        return "MutableHashTableOfTensorsV2", attrs | {"value_shape": Shape(tuple(values.shape[1:]))}
+    try:
+        tf.raw_ops.LookupTableInsertV2(table_handle=handle, keys=keys[:0], values=values[:0])
+    except tf.errors.OpError:
+        return "HashTableV2", attrs
+    return "MutableHashTableV2", attrs
+
+
+def _has_dtypes(handle: Any, key_dtype: Any, value_dtype: Any) -> bool:
+    try:
+        keys, default = tf.zeros([0], key_dtype), tf.zeros([], value_dtype)
+        tf.raw_ops.LookupTableFindV2(table_handle=handle, keys=keys, default_value=default)
+    except tf.errors.OpError as error:
+        # A lookup checks the dtypes first, and then the shapes, which a table of vectors has others of.
+        return " shape " in error.message
+    return True

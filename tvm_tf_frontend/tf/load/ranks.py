@@ -6,7 +6,6 @@ so a wrong guess refuses a feed and never changes an answer.
 """
 
 import heapq
-import re
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,13 +18,11 @@ from ...errors import GraphError
 from ...graph.edit import by_name
 from ...graph.functional import origin
 from ...graph.ir import Graph, Node, Ref, Shape
-from ..proto.shapes import Inference, Value, output_counts, shape_of
+from ..proto.shapes import Inference, Value, checks_ranks, output_counts, shape_of
 
 _RANKS = range(9)
 _BATCHED_PRODUCTS = frozenset({"BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"})
 _UNIFORM = frozenset({"RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"})
-# Shape functions in these families index an operand without checking its rank, and can end the process.
-_UNCHECKED = re.compile(r"Xla|TPU|Dataset|BoostedTrees|PerChannelGradient")
 
 Values = Mapping[str, list[Value]]
 # A node, and which of its tensors an idiom speaks of.
@@ -209,7 +206,7 @@ class _Judge(Inference):
             return [self.unknown(inputs[0].dtype, [size for size in inputs[0].shape.as_list() if size != 1])]
         self._owners.append((node, []))
         try:
-            if not _UNCHECKED.search(node.op):
+            if checks_ranks(node.op):
                 return super().infer_node(node, inputs, count, strict=True)
         except GraphError:
             self._outcome.refusing[node] = None

@@ -18,7 +18,7 @@ from ..proto.decode import Nodes
 from .boundary import Boundary, UnknownName, choose_boundary, suggest
 from .cut import cut
 from .files import read_path
-from .initial import VARIABLES, InitialValues, resource_key
+from .initial import STATEFUL, InitialValues, resource_key
 from .live import read_object
 from .program import NO_SIGNATURE, Ambiguous, Program, Signature
 from .ranks import InferredRank, example_ranks, infer_ranks, unknown_ranks, with_ranks
@@ -272,11 +272,11 @@ def _source(graph: Graph, boundary: Boundary, program: Program) -> Source:
 
 
 def _merge_variables(graph: Graph) -> Graph:
-    """Leave one node for each variable, where several have the same shared name."""
+    """Leave one node for each variable or mutable table, where several have the same shared name."""
     first: dict[Any, Node] = {}
     aliases: dict[Ref, Ref] = {}
     for node in graph.nodes.values():
-        if node.op in VARIABLES and first.setdefault(resource_key(node), node) is not node:
+        if node.op in STATEFUL and first.setdefault(resource_key(node), node) is not node:
             aliases[Ref(node.name)] = Ref(first[resource_key(node)].name)
     if aliases:
         nodes = (
@@ -286,7 +286,7 @@ def _merge_variables(graph: Graph) -> Graph:
         outputs = tuple(aliases.get(ref, ref) for ref in graph.outputs)
         graph = prune(replace(graph, nodes=by_name(nodes), outputs=outputs))
     for node in graph.walk():
-        if node.op in VARIABLES and first.setdefault(resource_key(node), node) is not node and graph.effects:
+        if node.op in STATEFUL and first.setdefault(resource_key(node), node) is not node and graph.effects:
             raise UnsupportedError(
                 f"Node '{node.name}' ({node.op}), inside a loop or branch, shares its variable with node "
                 f"'{first[resource_key(node)].name}' by name. Create the variable once, outside."

@@ -4,7 +4,8 @@ from collections.abc import Hashable
 
 from ...graph.edit import Names
 from ...graph.ir import Graph
-from .initial import VARIABLES, resource_key
+from ...graph.tables import PARTS, part_name
+from .initial import STATEFUL, VARIABLES, resource_key
 from .program import Program
 
 
@@ -16,9 +17,13 @@ class VariableNames:
     def of(self, graph: Graph, program: Program) -> dict[str, str]:
         """By the name of each variable's node."""
         found = {}
-        for node in (node for node in graph.walk() if node.op in VARIABLES):
+        for node in (node for node in graph.walk() if node.op in STATEFUL):
             identity, wish = program.captured_variables.get(node.name) or (resource_key(node), node.name)
             if identity not in self._names:
                 self._names[identity] = self._taken.fresh(wish)
-            found[node.name] = self._names[identity]
+            name = self._names[identity]
+            if node.op in VARIABLES:
+                found[node.name] = name
+            else:
+                found |= {part_name(node.name, part): part_name(name, part) for part in PARTS}
         return found

@@ -36,6 +36,11 @@ _FORKS = frozenset({"Switch", "RefSwitch", "_SwitchN"})
 Value = Any
 
 
+def checks_ranks(op: str) -> bool:
+    """The shape functions of some families index an operand unchecked, and a wrong rank ends the process."""
+    return not any(family in op for family in ("Xla", "TPU", "Dataset", "BoostedTrees", "PerChannelGradient"))
+
+
 def infer_shapes(graph_def: Any, shape: Mapping[str, Sequence[Any] | None] | None = None) -> Any:
     """A copy of the GraphDef with `_output_shapes` on every node, in its functions too.
 
