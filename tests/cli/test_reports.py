@@ -114,7 +114,7 @@ def test_verify_finds_the_first_node_that_diverges(tvm_tf, write_graph, monkeypa
 
 def test_verify_knows_a_random_model_and_a_stale_library(tvm_tf, write_graph, files):
     outcome = tvm_tf("verify", write_graph(lambda: tf.random.uniform([8], name="y")))
-    assert outcome.code == 1 and "random numbers" in outcome.out
+    assert outcome.code == 0 and "'y' is random" in outcome.out
     proto = graph_def(dense)
     node(proto, "y").op = "Neg"
     outcome = tvm_tf("verify", write_graph(proto), "--library", files / "dense.so")
@@ -181,7 +181,6 @@ def test_strings(tvm_tf, write_graph):
 
     path = write_graph(build)
     np.savez("in.npz", words=np.array(["é", "abc"]))
-    assert "--data" in tvm_tf("verify", path).err
     assert "StringUpper" in tvm_tf("compile", path, "--host-ops", "StringUpper", "-o", "m.so").out
     assert tvm_tf("verify", path, "--library", "m.so", "--data", "in.npz").code == 0
     assert tvm_tf("run", "m.so", "-i", "in.npz", "-o", "out.npz").code == 0

@@ -140,7 +140,7 @@ def test_names_are_the_users_text():
         ({"outputs": [3]}, "names of tensors"),
         ({"inputs": ["x", "x:0"]}, "same tensor"),
         ({"inputs": ["w"]}, "need 'x'"),
-        ({"shape": {"product": [1, 2]}}, "not an input.*`inputs=`"),
+        ({"inputs": ["x"], "shape": {"product": [1, 2]}}, "not an input.*`inputs=`"),
         ({"shape": {"x": [1, 3], "x:0": [2, 3]}}, "two different shapes"),
         ({"shape": [1, 3]}, "must map"),
         *(({"shape": {"x": dims}}, "list of dims") for dims in ("1,3", 3, None, [1.5], [-2], [True])),

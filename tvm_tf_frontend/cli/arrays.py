@@ -1,4 +1,4 @@
-"""Inputs and outputs: read, written and made up."""
+"""Inputs and outputs: read and written."""
 
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,8 +12,6 @@ from ..runtime.feeds import Inputs
 from ..runtime.files import atomic_writer
 from ..runtime.interface import TensorSpec
 
-# The sizes that generated inputs have where the model leaves them open.
-BATCH, OTHER_SIZE = 1, 32
 _HOW_TO_WRITE = "Write one with numpy.savez(path, name=array)"
 
 
@@ -116,32 +114,6 @@ def _storable(array: np.ndarray) -> np.ndarray:
     if array.dtype == object:
         return np.array(array.tolist(), "S").reshape(array.shape)
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-
-
-def generate_inputs(specs: Sequence[TensorSpec], seed: int) -> dict[str, np.ndarray]:
-    random = np.random.default_rng(seed)
-    named: dict[str, int] = {}
-    inputs = {}
-    for spec in specs:
-        shape = []
-        for axis, dim in enumerate(spec.shape):
-            size = BATCH if axis == 0 else OTHER_SIZE
-            shape.append(
-                named.setdefault(dim, size) if isinstance(dim, str) else size if dim is None else dim
-            )
-        inputs[spec.name] = np.asarray(_generate(spec, shape, random)).astype(spec.dtype)
-    return inputs
-
-
-def _generate(spec: TensorSpec, shape: list[int], random: np.random.Generator) -> np.ndarray:
-    """Values that few models refuse: a scalar is often a rate or a count, and an integer an index."""
-    if spec.dtype == "string":
-        raise UsageError(f"Input '{spec.name}' is a string, which cannot be made up. Pass --data IN.npz.")
-    kind = np.dtype(spec.dtype).kind
-    if kind in "biu":
-        return random.integers(0 if shape else 1, 256 if spec.dtype == "uint8" else 2, shape)
-    real = random.uniform(-1 if shape else 0.5, 1, shape)
-    return real + 1j * random.uniform(-1, 1, shape) if kind == "c" else real
 
 
 def check_inputs(feeds: Mapping[str, np.ndarray], specs: Sequence[TensorSpec]) -> None:

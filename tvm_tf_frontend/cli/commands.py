@@ -12,14 +12,15 @@ from typer import Argument, Exit, Option, Typer
 
 from .. import __version__
 from ..errors import UnsupportedError, UsageError
+from ..runtime.text import suggest
 from . import terminal
-from .options import LEAST_SNR, BuildOptions, ModelOptions, Threads, WheelOptions
+from .options import LEAST_SNR, BuildOptions, ModelOptions, ServeOptions, Threads, WheelOptions
 from .reports import Report
 
 EXIT_MISMATCH = 1
 
 app = Typer(
-    help="Compile TensorFlow models with TVM, and inspect, verify, time and run them.",
+    help="Compile TensorFlow models with TVM, and inspect, verify, time, run and serve them.",
     epilog="Start with: tvm-tf inspect MODEL",
     no_args_is_help=True,
     add_completion=False,
@@ -213,6 +214,21 @@ def run_library(
     _finish(running.run(library, data, output, threads, as_json), as_json, running.show)
 
 
+@command("serve")
+def serve_library(
+    library: Annotated[
+        Path,
+        Argument(metavar="OUT.so", help="A compiled library, or a folder of versions such as 1/model.so."),
+    ],
+    options: ServeOptions,
+    threads: Threads = None,
+) -> None:
+    """Serve a compiled library with TensorFlow Serving's REST API."""
+    from . import serving
+
+    serving.serve(library, options, threads)
+
+
 @command("ops")
 def list_ops(
     names: Annotated[
@@ -224,7 +240,6 @@ def list_ops(
     with terminal.working() as announce:
         announce("Reading the rules")
         from ..rules import limits, supported_ops
-        from ..tf.load.boundary import suggest
 
         supported, limited = sorted(supported_ops()), limits()
     for name in set(names or ()) - set(supported):

@@ -12,6 +12,7 @@ from ..runtime.library import Library, is_library
 from ..runtime.model import why_not_here
 from ..runtime.vm import libraries
 from . import steps
+from .defaults import defaults_report, dropout_warnings, show_defaults, show_warnings
 from .options import ModelOptions, spell_names
 from .reports import Report, interface_report, ranks_report, show_tensors, tensor_report
 from .terminal import Announce, say, size_text, table
@@ -36,7 +37,8 @@ def inspect(path: Path, options: ModelOptions, announce: Announce) -> Report:
     except Ambiguous as choice:
         return report | {"problem": str(choice)}
     announce("Converting")
-    return report | _graph(source) | ranks_report(source) | _conversion(source, options)
+    report |= _graph(source) | ranks_report(source) | defaults_report(source)
+    return report | {"warnings": dropout_warnings(report)} | _conversion(source, options)
 
 
 def _library(path: Path) -> Report:
@@ -139,6 +141,7 @@ def show(report: Report) -> None:
         ),
     )
     show_tensors(report)
+    show_defaults(report)
     table("Ops", report.get("ops", {}).items())
     for loop in report.get("loops", ()):
         rows = [
@@ -175,6 +178,7 @@ def _library_verdict(report: Report) -> tuple[str, str]:
 
 def _show_verdict(report: Report) -> None:
     say()
+    show_warnings(report)
     if "machine" in report:
         say(*_library_verdict(report))
     elif report["problem"] is None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from ..errors import UsageError
+from ..graph.dims import parse_shape
 
 Dims = list[int | str | None]
 
@@ -146,6 +147,32 @@ class WheelOptions:
     ] = None
 
 
+@dataclass
+class ServeOptions:
+    name: Annotated[
+        str | None,
+        Option("--name", metavar="NAME", help="The model's name in URLs.", show_default="the path's"),
+    ] = None
+    host: Annotated[str, Option(metavar="ADDRESS", help="0.0.0.0 lets other machines call.")] = "127.0.0.1"
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8501
+    timeout: Annotated[float, Option(metavar="SECONDS", max=86400, help="For one request.")] = 30.0
+    max_body: Annotated[int, Option(min=1, metavar="BYTES", help="The largest request.")] = 2**25
+    max_pending: Annotated[int, Option(min=1, metavar="N", help="Requests in flight; more are refused.")] = (
+        256
+    )
+    batch: Annotated[
+        int, Option(min=1, metavar="ROWS", help="Join waiting requests into calls of up to so many rows.")
+    ] = 1
+    workers: Annotated[
+        int | None, Option(min=1, metavar="N", help="Calls at a time.", show_default="one a core")
+    ] = None
+    memory_limit: Annotated[int | None, Option(min=1, metavar="BYTES", help="For one call's tensors.")] = None
+    poll: Annotated[
+        float,
+        Option(min=0, max=86400, metavar="SECONDS", help="Between looks for a new version; 0 is never."),
+    ] = 1.0
+
+
 def parse_shapes(texts: Iterable[str]) -> list[tuple[str, Dims | None]]:
     return _items(texts, _SHAPE_ITEM, "shapes", "'x:[1,?,3] y:[]'")
 
@@ -180,17 +207,12 @@ def _items(
 
 
 def _dims(name: str, text: str) -> Dims:
-    dims: Dims = []
-    for word in map(str.strip, text.split(",") if text.strip() else ()):
-        if word in ("?", "-1", "None"):
-            dims.append(None)
-        elif word.isascii() and word.isdigit():
-            dims.append(int(word))
-        elif word.isidentifier():
-            dims.append(word)
-        else:
+    words = [word.strip() for word in text.split(",")] if text.strip() else []
+    for word in words:
+        # In Python any text may name a dim. Here `1x3` or `1 3` is a slip.
+        if not (word.isidentifier() or re.fullmatch(r"[0-9]+|-1|\?", word)):
             raise UsageError(
                 f"'{word}' in the shape of '{name}' is not a dim. Separate dims with commas; each is a "
                 "whole number, ? or -1 for an unknown size, or a name."
             )
-    return dims
+    return list(parse_shape(name, words).dims or ())

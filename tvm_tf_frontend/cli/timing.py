@@ -14,7 +14,8 @@ from ..errors import UnsupportedError, UsageError
 from ..runtime import threads as thread_pool
 from ..runtime.library import is_library
 from ..runtime.model import Model, load
-from . import arrays
+from ..runtime.profile import brief
+from . import arrays, made_up
 from .comparison import Tolerance, compare
 from .options import BuildOptions, ModelOptions
 from .reports import Report, arrays_report
@@ -47,7 +48,9 @@ def bench(
             raise UsageError("--against needs the TensorFlow model, not a compiled library.")
         given = arrays.read_arrays(data) if data else {}
         model = load(path, threads=threads)
-        feeds = arrays.match_inputs(given, model.inputs) if data else arrays.generate_inputs(model.inputs, 0)
+        feeds = (
+            arrays.match_inputs(given, model.inputs) if data else next(made_up.candidates(model.inputs, 0))
+        )
     else:
         if against_onnx and not (find_spec("tf2onnx") and find_spec("onnxruntime")):
             raise UsageError("--against onnx needs two more packages: pip install tf2onnx onnxruntime")
@@ -153,7 +156,7 @@ def _show_profile(kernels: list[Report]) -> None:
             kernel["calls"],
             kernel["gflops"] and f"{kernel['gflops']:.1f}",
             kernel["name"],
-            ", ".join(kernel["nodes"][:3]) + (", ..." if len(kernel["nodes"]) > 3 else ""),
+            brief(kernel["nodes"]),
         )
         for kernel in kernels
     )

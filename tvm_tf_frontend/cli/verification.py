@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..errors import Error, RunError, UsageError
+from ..errors import Error, UsageError
+from ..graph.dropout import is_random
 from ..graph.edit import dtype_of
 from ..graph.ir import Graph, Ref
 from ..runtime.model import Model, load
 from ..tf import process
-from . import arrays, steps
+from . import arrays, made_up, steps
+from .answers import RANDOM, Answer, ask, first_telling
 from .comparison import Tolerance, compare, compare_quantised, finite_or_none
+from .defaults import defaults_report, dropout_warnings, show_defaults, show_warnings
 from .options import BuildOptions, ModelOptions
 from .reports import Report, arrays_report
 from .terminal import Announce, say, table, type_text
@@ -40,25 +44,28 @@ class Trial:
     source: "Source"
     model: Model
     oracle: "Runner"
-    feeds: dict[str, np.ndarray]
+    answer: Answer
     data: Path | None
     compile: Callable[["Source"], Model]
     # Each narrow layer's nodes and signal-to-noise ratio, the worst first.
     layer_errors: Callable[[], list[tuple[tuple[str, ...], float]]]
 
+    @property
+    def feeds(self) -> dict[str, np.ndarray]:
+        return self.answer.feeds
+
     def compare(self, tolerance: Tolerance) -> list[Report]:
-        try:
-            expected = self.oracle(list(self.feeds.values()))
-        except RunError as error:
-            hint = "" if self.data else "\nThe inputs were made up. Pass real ones with --data IN.npz."
-            raise RunError(f"{error}{hint}") from error
         actual = self.model.run(self.feeds)
-        named = dict(zip((spec.name for spec in self.model.outputs), expected, strict=True))
         judge = compare_quantised if self.model.manifest.quantisation else compare
-        return [
-            item | judge(named[item["name"]], actual[item["name"]], tolerance)
-            for item in arrays_report(named)
-        ]
+        expected = dict(zip(actual, self.answer.outputs, strict=True))
+        reports = []
+        for item, vacuity in zip(arrays_report(expected), self.answer.vacuities, strict=True):
+            wanted, found = expected[item["name"]], actual[item["name"]]
+            report = item | judge(wanted, found, tolerance) | {"proves_nothing": vacuity}
+            # Random values may differ, and so may sizes that follow from them.
+            is_excused = vacuity == RANDOM and (found.dtype, found.ndim) == (wanted.dtype, wanted.ndim)
+            reports.append(report | {"problem": None} if is_excused else report)
+        return reports
 
 
 def set_up_trial(
@@ -90,19 +97,27 @@ def set_up_trial(
     program, source = steps.load_source(path, options, announce)
     model = saved or compile(source)
     _require_same_names(model, source)
-    feeds = arrays.match_inputs(given, model.inputs) if data else arrays.generate_inputs(model.inputs, seed)
-    # Our own checks name a wrong dtype or shape, where TensorFlow would convert the one silently.
-    arrays.check_inputs(feeds, model.inputs)
     announce("Running TensorFlow")
     from ..tf.reference import reference
+
+    oracle = reference(program, source)
+    if data:
+        feeds = arrays.match_inputs(given, model.inputs)
+        # Our own checks name a wrong dtype or shape, where TensorFlow would convert the one silently.
+        arrays.check_inputs(feeds, model.inputs)
+        answer = ask(oracle, feeds, source.graph)
+    else:
+        # A model with state must start afresh for each try.
+        oracles = (reference(program, source) if model.manifest.interface.state else oracle for _ in count())
+        answer = first_telling(oracles, made_up.candidates(model.inputs, seed, source), source.graph)
 
     def layer_errors() -> list[tuple[tuple[str, ...], float]]:
         built = model.manifest.quantisation or {}
         if saved and built != steps.quantisation(build):
             raise UsageError("pass the options that the library was quantised with.")
-        return steps.layer_errors(steps.convert_source(source, options, announce), build, feeds)
+        return steps.layer_errors(steps.convert_source(source, options, announce), build, answer.feeds)
 
-    return Trial(program, source, model, reference(program, source), feeds, data, compile, layer_errors)
+    return Trial(program, source, model, oracle, answer, data, compile, layer_errors)
 
 
 def _require_same_names(model: Model, source: "Source") -> None:
@@ -127,7 +142,9 @@ def verify(trial: Trial, tolerance: Tolerance, announce: Announce) -> Report:
         "outputs": outputs,
         "first_divergence": None,
         "note": None,
+        **defaults_report(trial.source),
     }
+    report["warnings"] = [*dropout_warnings(report), *_vacuity_warnings(outputs, trial.data)]
     if quantisation := trial.model.manifest.quantisation:
         announce("Measuring each layer's error")
         return report | {"quantisation": quantisation} | _costliest_layers(trial)
@@ -139,6 +156,16 @@ def verify(trial: Trial, tolerance: Tolerance, announce: Announce) -> Report:
             report["note"] = f"The nodes could not be compared one by one: {error}"
         report["note"] = " ".join([report["note"], *oracle_caveats()])
     return report
+
+
+def _vacuity_warnings(outputs: Sequence[Report], data: Path | None) -> list[str]:
+    vacuous = [f"'{item['name']}' is {item['proves_nothing']}" for item in outputs if item["proves_nothing"]]
+    if not vacuous:
+        return []
+    advice = "" if data else " The inputs were made up. Pass real ones with --data IN.npz."
+    if any(item["proves_nothing"] == RANDOM for item in outputs):
+        advice = " To verify what follows from random numbers, name them in --inputs."
+    return [f"This proves nothing where in TensorFlow {', '.join(vacuous)}.{advice}"]
 
 
 def _costliest_layers(trial: Trial) -> Report:
@@ -210,10 +237,9 @@ def _probes(graph: Graph) -> list[Ref]:
 
 def _advice(graph: Graph, ref: Ref) -> str:
     node = graph.nodes[ref.node]
-    inner = [node, *(inner for subgraph in node.subgraphs() for inner in subgraph.walk())]
-    if any(n.stateful and ("Random" in n.op or n.op in ("Multinomial", "TruncatedNormal")) for n in inner):
+    if is_random(node):
         return "It draws random numbers, so no two runs agree. Verify what follows by naming it in --inputs."
-    if len(inner) > 1:
+    if next(node.subgraphs(), None):
         return "The difference arises inside it. --host-ops runs the op types that you suspect in TensorFlow."
     return f"To confirm it, run that op in TensorFlow with --host-ops {node.op}."
 
@@ -225,7 +251,7 @@ def show_errors(outputs: Sequence[Report]) -> None:
             output["name"],
             type_text(output["dtype"], output["shape"]),
             *(_cell(output[key], style) for key, (_, style) in columns.items()),
-            output["problem"] or "ok",
+            output["problem"] or output["proves_nothing"] or "ok",
         )
         for output in outputs
     )
@@ -241,8 +267,20 @@ def show_inputs(report: Report) -> None:
     table(f"Inputs, from {report['data']}" if report["data"] else "Inputs, made up", rows)
 
 
+def _verdict(report: Report) -> tuple[str, str]:
+    if not report["match"]:
+        return "It differs from TensorFlow.", "red"
+    if all(output["proves_nothing"] for output in report["outputs"]):
+        return "It runs, but there were no values to compare.", "yellow"
+    return (
+        "It is quantised, and close to TensorFlow." if "layers" in report else "It matches TensorFlow.",
+        "green",
+    )
+
+
 def show(report: Report) -> None:
     show_inputs(report)
+    show_defaults(report)
     show_errors(report["outputs"])
     layers = ((layer["node"], _cell(layer["snr_db"], ".1f")) for layer in report.get("layers", ()))
     table(
@@ -252,8 +290,8 @@ def show(report: Report) -> None:
         8,
     )
     say()
-    agrees = "It is quantised, and close to TensorFlow." if "layers" in report else "It matches TensorFlow."
-    say(*((agrees, "green") if report["match"] else ("It differs from TensorFlow.", "red")))
+    show_warnings(report)
+    say(*_verdict(report))
     if first := report["first_divergence"]:
         say(f"The first node to diverge is '{first['node']}' ({first['op']}): {first['problem']}.")
     if report["note"]:

@@ -1,6 +1,5 @@
 """From a module to a library that can be run and saved: native code if possible, and else for TVM's VM."""
 
-import difflib
 import gc
 import json
 import logging
@@ -19,6 +18,7 @@ from ..errors import BuildError, OptionWarning, UsageError
 from ..runtime.interface import Interface
 from ..runtime.library import Library, Manifest
 from ..runtime.machine import AMX, Machine
+from ..runtime.text import suggest
 from ..runtime.vm import libraries
 from . import link
 from .cpu import attention_patterns
@@ -133,9 +133,7 @@ def _check_names(mod: tvm.IRModule, scopes: Sequence[str]) -> None:
     for scope in scopes:
         if not any(is_under(name, scope) for name in names):
             parts = names | {part for name in names for part in name.split("/")}
-            hint = "".join(
-                f" Did you mean {x!r}?" for x in difflib.get_close_matches(scope, sorted(parts), 1)
-            )
+            hint = suggest(scope, sorted(parts))
             raise UsageError(f"keep_float names {scope!r}, which is no node or scope of the model.{hint}")
 
 

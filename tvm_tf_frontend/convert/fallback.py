@@ -13,10 +13,10 @@ import numpy as np
 from ..emit import Builder, Tensor
 from ..emit.kinds import field, kind_for, kind_of
 from ..emit.values import Opaque, Resource, Value
-from ..errors import UnsupportedError, UsageError
+from ..errors import GraphError, UnsupportedError, UsageError
 from ..graph import clusters
 from ..graph.clusters import Cluster
-from ..graph.cuts import find_cut
+from ..graph.cuts import find_cut, outputs_without
 from ..graph.functional import SPELLINGS
 from ..graph.ir import Node
 from ..graph.placement import Policy
@@ -24,20 +24,21 @@ from ..rules import supported_ops
 from ..runtime import host as _registers_run_cluster  # noqa: F401 - so that the module loads in any VM
 from ..runtime import needs
 from ..runtime.interface import ATTRIBUTE, RUN_CLUSTER, Interface
+from ..runtime.text import suggest
 from ..symbolic import dtypes
 from ..tf import ops
 from ..tf.host import pack
 from ..tf.load import Source
-from ..tf.load.boundary import suggest
 from ..tf.resources import FORMER_OP, use_resources
 from ..tir.writer import int64
 from . import module
 from .dispatch import infer, input_dtypes
 from .module import Conversion
-from .unsupported import unsupported_nodes
+from .unsupported import STABLEHLO, unsupported_nodes
 
 _log = logging.getLogger("tvm_tf_frontend")
 
+_VARIABLES = ("Variable", "VariableV2", "VarHandleOp")
 _COMPILED = dtypes.COMPILED | dtypes.QUANTISED
 # Each refusal costs a conversion. After this many of like nodes, the rest of them go to the host untried.
 _PATIENCE = 3
@@ -73,6 +74,9 @@ def convert(
         except UnsupportedError as error:
             if not (fallback and chooser.learn(error)):
                 raise _with_ways_out(error, source, chooser) from error.__cause__
+        except GraphError as error:
+            error.args = (f"{error}{_other_outputs(error, source)}",)
+            raise
     if not calls.clusters:
         return conversion
     spec = pack(calls.clusters, source.assets)
@@ -132,12 +136,8 @@ class _Chooser:
     def _reason(self, node: Node) -> str:
         if not self.named.isdisjoint([node.op, node.attrs.get(FORMER_OP)]):
             return "it is named in host_ops"
-        value = node.attrs.get("_value")
-        if (
-            node.attrs.get("dtype") == "string"
-            and np.shape(value) == ()
-            and np.asarray(value).item() in self._assets
-        ):
+        value = np.asarray(node.attrs.get("_value"))
+        if node.attrs.get("dtype") == "string" and not value.ndim and value.item() in self._assets:
             return "it holds the path of an asset, which moves with the model"
         if not self.fallback or ops.op_def(node.op) is None:
             return ""
@@ -189,8 +189,9 @@ def _result(b: Builder, var: Any, inferred: Any) -> Value:
 
 def suggest_cut(source: Source, refused: Iterable[Node]) -> dict[str, list[str]]:
     """The `inputs` and `outputs` options that would leave these nodes out. Empty if there are none."""
-    graph = source.graph
-    cut = find_cut(graph, set(refused), _COMPILED)
+    graph, refused = source.graph, set(refused)
+    # A module of StableHLO is the model itself, with its weights inside.
+    cut = None if any(node.op == STABLEHLO for node in refused) else find_cut(graph, refused, _COMPILED)
     if cut is None:
         return {}
     names = dict(zip(graph.inputs, source.input_names, strict=True))
@@ -210,3 +211,18 @@ def _with_ways_out(error: UnsupportedError, source: Source, chooser: _Chooser) -
         options = " and ".join(f"`{option}={names}`" for option, names in cut.items())
         lines.append(f"Or cut that part off, with {options}.")
     return UnsupportedError("\n".join(lines))
+
+
+def _other_outputs(error: GraphError, source: Source) -> str:
+    """A graph that names no outputs often has leftovers of training, which TensorFlow cannot run either."""
+    graph = source.graph
+    if error.node is None or error.node.name not in graph.nodes or source.signature is not None:
+        return ""
+    unset = (n.name for n in graph.nodes.values() if n.op in _VARIABLES and "_value" not in n.attrs)
+    names = [source.output_names[k] for k in outputs_without(graph, {error.node.name, *unset})]
+    if not names:
+        return ""
+    return (
+        f"\nThese outputs do not need it: {', '.join(map(repr, names))}. Name those that you want, as in "
+        f"`outputs={names[:1]}` (--outputs)."
+    )

@@ -7,6 +7,12 @@ from ..errors import UnsupportedError
 from ..graph.ir import Graph, Node
 from ..rules import STRUCTURAL
 
+STABLEHLO = "XlaCallModule"
+_STABLEHLO_ADVICE = (
+    f"{STABLEHLO} holds the model as StableHLO, not as TensorFlow's ops: JAX exports it so. If it was "
+    "written in Keras, pass its .keras file. Otherwise it needs a compiler such as XLA or IREE."
+)
+
 
 class NoRule(Exception):
     def __init__(self, node: Node) -> None:
@@ -36,8 +42,7 @@ def unsupported_error(graph: Graph, ops: Collection[str], first: Node) -> Unsupp
         f"  {op}: {len(names)} node{'s' * (len(names) > 1)}, such as '{names[0]}'"
         for op, names in sorted(by_op.items())
     ]
-    error = UnsupportedError(
-        "\n".join(["the graph has ops that cannot be compiled:", *lines, "Give them `rules=` of your own."])
-    )
+    advice = _STABLEHLO_ADVICE if STABLEHLO in by_op else "Give them `rules=` of your own."
+    error = UnsupportedError("\n".join(["the graph has ops that cannot be compiled:", *lines, advice]))
     error.node = first
     return error

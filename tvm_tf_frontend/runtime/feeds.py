@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import UsageError
 from .arrays import numpy_dtype
 from .interface import TensorSpec
-from .text import printable
+from .text import printable, suggest
 
 # An array, or a tensor on a GPU.
 Value: TypeAlias = Any
@@ -62,9 +62,12 @@ class Inputs:
         if len(positional) > len(self.specs):
             raise UsageError(f"{len(positional)} inputs were passed. {self._listing()}")
         values = dict(enumerate(positional))
+        keys: dict[int, str] = {}
         for name, value in named.items():
             position = self._position(name)
-            if position in values:
+            # A signature may give one tensor two keys, and its clients then send both.
+            is_other_key = keys.setdefault(position, _bare(name)) != _bare(name)
+            if position in values and not (is_other_key and np.array_equal(values[position], value)):
                 raise UsageError(f"The input {self.specs[position].name!r} was passed twice.")
             values[position] = value
         values |= {
@@ -84,8 +87,7 @@ class Inputs:
     def _position(self, name: Any) -> int:
         if isinstance(name, str) and _bare(name) in self._positions:
             return self._positions[_bare(name)]
-        nearest = import_module("difflib").get_close_matches(str(name), list(self._positions), 1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        hint = suggest(str(name), self._positions)
         raise UsageError(f"There is no input called {name!r}.{hint} {self._listing()}")
 
     def _listing(self) -> str:

@@ -1,5 +1,6 @@
 """Time by kernel."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,12 +28,17 @@ class Profile(tuple[KernelTime, ...]):
         lines = [f"{'ms':>9} {'share':>6} {'calls':>6} {'GFLOP/s':>8}  kernel: nodes"]
         for kernel in self:
             rate = f"{kernel.gflops:.1f}" if kernel.gflops else ""
-            nodes = ", ".join(kernel.nodes[:3]) + (", ..." if len(kernel.nodes) > 3 else "")
             lines.append(
                 f"{kernel.seconds * 1e3:9.3f} {kernel.seconds / total:6.1%} {kernel.calls:6} {rate:>8}  "
-                f"{kernel.name}: {nodes}"
+                f"{kernel.name}: {brief(kernel.nodes)}"
             )
         return "\n".join(map(printable, lines))
+
+
+def brief(nodes: Sequence[str]) -> str:
+    """The first few, without the scopes that TensorFlow's calls add."""
+    names = (re.sub(r"(?<![^/])(Stateful)?PartitionedCall(_\d+)*/", "", name) for name in nodes[:3])
+    return ", ".join(names) + (", ..." if len(nodes) > 3 else "")
 
 
 def summarise(runs: Sequence[KernelRun], kernels: Mapping[str, Mapping[str, Any]]) -> Profile:

@@ -19,6 +19,8 @@ from .values import as_array, as_tensor, decode_attr, decode_dtype, encode_text,
 # A folded result may hold this many elements, or this multiple of its inputs' if that is more.
 FOLD_ELEMENTS = 1 << 20
 FOLD_GROWTH = 4
+_IMAGE_ELEMENTS = 1 << 27
+_IMAGE_DECODERS = ("DecodeJpeg", "DecodeAndCropJpeg", "DecodePng", "DecodeBmp", "DecodeImage")
 
 # Ops that the registry calls stateless though they reach outside the graph or run foreign code.
 _NEVER_FOLDED = re.compile(
@@ -165,6 +167,8 @@ def evaluate(node: Node, inputs: list[np.ndarray], elements: int = FOLD_ELEMENTS
             return [view]
         attrs = {name: _eager_attr(node.attrs[name]) for name in _attr_names(node.op)}
         limit = max(elements, FOLD_GROWTH * sum(array.size for array in inputs))
+        if node.op in _IMAGE_DECODERS:  # They have no rule, so this is their only way.
+            limit = max(limit, _IMAGE_ELEMENTS)
         if _result_size(node, inputs, dtypes, attrs) > limit:
             return None
         if _onednn_may_replace(node.op) and process.uses_onednn():
@@ -279,11 +283,23 @@ def _result_size(
     sizes = [shape.num_elements() for shape in _infer_shapes(node, inputs, dtypes, attrs)]
     if None not in sizes:
         return sum(sizes)
+    if node.op in _IMAGE_DECODERS and (pixels := _pixels(inputs[0].item())):
+        return 4 * pixels
     if node.op.startswith("Decode"):
         return np.iinfo(np.int64).max  # Compressed data may unpack to any size.
     # The size depends on the data: on how much there is, and on indices such as segment ids.
     indices = (int(array.max(initial=1)) for array in inputs if array.dtype.kind in "iu")
     return total * max(indices, default=1)
+
+
+def _pixels(file: bytes) -> int | None:
+    """As the header of a JPEG, PNG or BMP file says. A GIF's does not count its frames."""
+    if file.startswith(b"\x89PNG"):
+        return int.from_bytes(file[16:20]) * int.from_bytes(file[20:24])
+    if file.startswith(b"\xff\xd8"):
+        with context.eager_mode(), tf.device("/CPU:0"):
+            return int(tf.io.extract_jpeg_shape(file, tf.int64).numpy()[:2].prod())
+    return len(file) if file.startswith(b"BM") else None
 
 
 def _infer_shapes(

@@ -112,7 +112,9 @@ def as_tensor(array: np.ndarray, dtype: str) -> Any:
 def error_text(error: BaseException) -> str:
     """The cause in a TensorFlow or Keras error, without the traces and arguments around it."""
     text = re.sub(r"\x1b\[\d+m|\{\{.*?\}\}|\[\[.*?\]\]|\[Op:.*", "", str(getattr(error, "message", error)))
-    text = re.split(r"(?:Call a|A)rguments received by|Original stack trace for", text)[0]
+    text = re.split(
+        r"(?:Call a|A)rguments received by|Original stack trace for|Registered (?:devices|kernels):", text
+    )[0]
     lines = [line.strip() for line in text.rpartition("Exception encountered: ")[2].splitlines()]
     return next((line[:400] for line in reversed(lines) if line), type(error).__name__)
 

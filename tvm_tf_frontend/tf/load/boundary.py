@@ -1,14 +1,14 @@
 """Chooses a model's inputs and outputs from the user's options, the signature and the graph."""
 
-import difflib
-import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ...errors import UsageError
+from ...graph.dims import parse_shape
 from ...graph.ir import Node, Ref, Shape
+from ...runtime.text import suggest
 from ..proto.decode import PLACEHOLDERS, parse_ref
 from .program import NO_SIGNATURE, Signature
 
@@ -54,12 +54,15 @@ def choose_boundary(
     fetches = signature.fetches
     fetched = tuple(find_tensor(nodes, name, fetches, "outputs") for name in outputs)
     given = _given_shapes(nodes, shape, signature)
-    named = _named_inputs(nodes, signature.inputs if inputs is None else inputs, signature)
+    named = _signature_inputs(nodes, signature) if inputs is None else _named_inputs(nodes, inputs, signature)
     if inputs is None:
-        named |= {ref: str(ref) for ref in given if ref not in named and _is_source(nodes[ref.node])}
+        named |= {ref: str(ref) for ref in given if ref not in named}
+    for file, pixels in _images_for_files(nodes, given).items():
+        given[pixels], named[pixels] = given.pop(file), named.pop(file, str(file))
 
     # A part cut out of a function does not run the rest for its effects.
-    whole = _tensors_of(signature.outputs).issuperset(fetched)
+    is_cut = any(not _is_source(nodes[ref.node]) for ref in named.keys() - _tensors_of(signature.inputs))
+    whole = _tensors_of(signature.outputs).issuperset(fetched) and not is_cut
     effects = signature.effects if whole and _tensors_of(signature.inputs).issuperset(named) else ()
     needed, used = _trace(nodes, named, fetched, effects)
     unnamed = _in_graph_order(nodes, used - named.keys())
@@ -78,9 +81,7 @@ def choose_boundary(
             f"A shape is given for '{ref}' ({nodes[ref.node].op}), which is not an input; the inputs are "
             f"{_listed(named.values()) or 'none'}. To cut the graph there, name it in `inputs=` (--inputs)."
         )
-    keys = {parse_ref(tensor): key for key, tensor in signature.inputs.items()}
-    chosen = _inputs(named, given, keys, signature)
-    return Boundary(chosen, tuple(outputs), fetched, effects, needed)
+    return Boundary(_inputs(named, given, signature), tuple(outputs), fetched, effects, needed)
 
 
 def find_tensor(nodes: Mapping[str, Node], name: str, keys: Mapping[str, str], option: str) -> Ref:
@@ -103,39 +104,6 @@ def find_tensor(nodes: Mapping[str, Node], name: str, keys: Mapping[str, str], o
     return ref
 
 
-def suggest(name: str, known: Sequence[str]) -> str:
-    """A sentence that offers the nearest of the known names, if any is near."""
-    folded = name.casefold()
-    same = [other for other in known if folded in (other.casefold(), other.casefold().rpartition("/")[2])]
-    nearest = same[:3] or difflib.get_close_matches(name, known, n=1, cutoff=0.5)
-    return f" Did you mean {_listed(nearest, ' or ')}?" if nearest else ""
-
-
-def parse_shape(name: str, dims: Any) -> Shape:
-    """A shape as users write it: a sequence or a TensorShape of ints, None, -1 and names."""
-    try:
-        if isinstance(dims, str | bytes | Mapping):
-            raise TypeError
-        return Shape(tuple(map(_parse_dim, dims)))
-    except (TypeError, ValueError):
-        raise UsageError(
-            f"The shape of '{name}' must be a list of dims, not {dims!r}. A dim is an int, None or -1 "
-            "for an unknown size, or a name that equal unknown sizes share."
-        ) from None
-
-
-def _parse_dim(dim: Any) -> int | str | None:
-    dim = getattr(dim, "value", dim)  # TF1's Dimension
-    if dim is None or dim == "?":
-        return None
-    if isinstance(dim, str) and dim and not re.fullmatch(r"-?\d+", dim):
-        return dim
-    size = int(dim) if isinstance(dim, str) else operator.index(dim)
-    if isinstance(dim, bool) or not -1 <= size < 2**63:
-        raise ValueError
-    return None if size == -1 else size
-
-
 def _given_shapes(
     nodes: Mapping[str, Node], shape: Mapping[str, Any], signature: Signature
 ) -> dict[Ref, Shape]:
@@ -148,27 +116,46 @@ def _given_shapes(
     return given
 
 
+def _images_for_files(nodes: Mapping[str, Node], given: Mapping[Ref, Shape]) -> dict[Ref, Ref]:
+    """Relay's frontend skipped DecodeJpeg, so code written for it gives an image's shape to the file."""
+    files = {ref for ref, shape in given.items() if len(shape.dims or ()) == 3}
+    files = {ref for ref in files if (nodes[ref.node].dtypes or ())[ref.port : ref.port + 1] == ("string",)}
+    decoders = (node for node in (nodes.values() if files else ()) if node.op == "DecodeJpeg")
+    return {node.inputs[0]: Ref(node.name) for node in decoders if node.inputs[0] in files}
+
+
+def _signature_inputs(nodes: Mapping[str, Node], signature: Signature) -> dict[Ref, str]:
+    """A tensor that has several keys goes by the first."""
+    named: dict[Ref, str] = {}
+    for key in signature.inputs:
+        named.setdefault(find_tensor(nodes, key, signature.inputs, "inputs"), key)
+    return named
+
+
 def _named_inputs(nodes: Mapping[str, Node], names: Iterable[str], signature: Signature) -> dict[Ref, str]:
     named: dict[Ref, str] = {}
     feeds = signature.feeds
     for name in names:
         ref = find_tensor(nodes, name, feeds, "inputs")
-        if ref in named:
+        if ref in named and not (name != named[ref] and {name, named[ref]} <= feeds.keys()):
             raise UsageError(f"The inputs '{named[ref]}' and '{name}' are the same tensor. Name it once.")
-        named[ref] = name
+        named.setdefault(ref, name)
     return named
 
 
-def _inputs(
-    named: Mapping[Ref, str], given: Mapping[Ref, Shape], keys: Mapping[Ref, str], signature: Signature
-) -> tuple[Input, ...]:
+def _inputs(named: Mapping[Ref, str], given: Mapping[Ref, Shape], signature: Signature) -> tuple[Input, ...]:
     taken = {parse_ref(name) for name in named.values()}
     flat_names = set(signature.flat_inputs.values())
     inputs = []
     for ref, name in named.items():
-        key = keys.get(ref, "")
+        key, *others = [key for key, tensor in signature.inputs.items() if parse_ref(tensor) == ref] or [""]
         # A flat name wins over a tensor's, as a key does.
-        spellings = ["" if str(ref) in flat_names else str(ref), key, signature.flat_inputs.get(key, "")]
+        spellings = [
+            "" if str(ref) in flat_names else str(ref),
+            key,
+            *others,
+            signature.flat_inputs.get(key, ""),
+        ]
         aliases = tuple(dict.fromkeys(text for text in spellings if text and parse_ref(text) not in taken))
         inputs.append(Input(name, ref, aliases, given.get(ref), signature.shapes.get(key)))
     return tuple(inputs)
@@ -211,5 +198,5 @@ def _in_graph_order(nodes: Mapping[str, Node], refs: Iterable[Ref]) -> list[Ref]
     return sorted(refs, key=lambda ref: (position[ref.node], ref.port))
 
 
-def _listed(names: Iterable[str], separator: str = ", ") -> str:
-    return separator.join(f"'{name}'" for name in names)
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names)

@@ -7,7 +7,6 @@ import re
 import shutil
 import tempfile
 import weakref
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,8 @@ from ..values import as_array, require_fit
 
 # TensorFlow's reader passes on whatever its C++ half raises.
 _READ_ERRORS = (tf.errors.OpError, RuntimeError, ValueError, IndexError)
+# A V1 checkpoint is a table, or several with this after the prefix.
+_V1_SHARDS, _TABLE_END = "-?????-of-?????", bytes.fromhex("57fb808b247547db")
 
 
 class Checkpoint:
@@ -47,17 +48,19 @@ class Checkpoint:
     def literal_prefix(self) -> str:
         """A prefix for the same files that TensorFlow cannot take for a pattern or a URL."""
         prefix = os.path.abspath(self._prefix)
+        shards = _v1_shards(prefix)
+        pattern = _V1_SHARDS if shards else ""
         if prefix.isprintable() and not re.search(r"[*?[\\]", prefix):
-            return prefix
+            return prefix + pattern
         links = tempfile.mkdtemp()
         weakref.finalize(self, shutil.rmtree, links, ignore_errors=True)
-        for path in (*glob.glob(glob.escape(prefix)), *glob.glob(glob.escape(prefix) + ".*")):
+        for path in (*glob.glob(glob.escape(prefix)), *glob.glob(glob.escape(prefix) + ".*"), *shards):
             os.symlink(path, f"{links}/checkpoint{path.removeprefix(prefix)}")
-        return f"{links}/checkpoint"
+        return f"{links}/checkpoint{pattern}"
 
     @functools.cached_property
     def _reader(self) -> Any:
-        if not any(Path(self._prefix + suffix).is_file() for suffix in (".index", "")):
+        if not (exists(self._prefix) or os.path.isfile(self._prefix)):
             raise LoadError(
                 f"The model has variables, but '{self._prefix}.index' is missing. Copy the whole model, "
                 "with its .index and .data-* files."
@@ -90,6 +93,28 @@ class Checkpoint:
             return f"the variable shard '{missing}' is missing. Copy the whole model."
         reason = str(getattr(error, "message", error)).strip().splitlines()
         return f"'{self._prefix}{suffix}' is truncated or damaged ({''.join(reason[:1])}). Copy it again."
+
+
+def prefix_of(path: str) -> str:
+    """From the name of one of a checkpoint's files."""
+    return re.sub(r"(\.index|\.data-\d+-of-\d+|-[\d?]{5}-of-\d{5})$", "", path)
+
+
+def exists(prefix: str) -> bool:
+    return os.path.isfile(f"{prefix}.index") or _is_table(prefix) or bool(_v1_shards(prefix))
+
+
+def _v1_shards(prefix: str) -> list[str]:
+    found = [] if os.path.isfile(f"{prefix}.index") else glob.glob(glob.escape(prefix) + _V1_SHARDS)
+    return [path for path in found if _is_table(path)]
+
+
+def _is_table(path: str) -> bool:
+    if not os.path.isfile(path) or os.path.getsize(path) < len(_TABLE_END):
+        return False
+    with open(path, "rb") as file:
+        file.seek(-len(_TABLE_END), os.SEEK_END)
+        return file.read() == _TABLE_END
 
 
 def is_lfs_pointer(head: bytes) -> bool:

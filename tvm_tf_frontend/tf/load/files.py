@@ -16,8 +16,8 @@ from google.protobuf import message, text_format
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 from ...errors import LoadError, UsageError
-from .boundary import suggest
-from .checkpoint import is_lfs_pointer
+from ...runtime.text import suggest
+from . import checkpoint
 from .folder import Folder
 from .meta_graph import natural_order, read_meta_graph
 from .program import Ambiguous, Program
@@ -25,6 +25,7 @@ from .program import Ambiguous, Program
 GraphDef, MetaGraphDef = tf.compat.v1.GraphDef, tf.compat.v1.MetaGraphDef
 
 _SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+_KERAS_PARTS = ("config.json", "model.weights.h5", "model.weights.npz", "model.weights.json")
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _HEAD_BYTES = 512
 _MAX_PROTO_BYTES = 2**31
@@ -78,8 +79,12 @@ def _locate(path: Path) -> tuple[Path, Path | None]:
         return _locate_in(path)
     if path.name == "checkpoint" and _recorded_prefix(path.parent):
         return _locate_in(path.parent)
-    prefix = Path(re.sub(r"\.(index|data-\d+-of-\d+)$", "", str(path)))
-    if (prefix != path or not path.exists()) and Path(f"{prefix}.index").is_file():
+    if path.name in _KERAS_PARTS and _is_unpacked_keras(path.parent):
+        return path.parent, None
+    prefix = Path(checkpoint.prefix_of(str(path)))
+    # A frozen graph may share its name with the checkpoint beside it.
+    is_other_file = prefix == path and path.exists() and Path(f"{path}.index").exists()
+    if not is_other_file and checkpoint.exists(str(prefix)):
         return _meta_for(prefix), prefix
     if path.exists():
         return path, None
@@ -93,13 +98,13 @@ def _locate_in(folder: Path) -> tuple[Path, Path | None]:
     for name in _SAVED_MODEL_FILES:
         if (folder / name).is_file():
             return folder / name, None
-    if (folder / "config.json").is_file() and (folder / "model.weights.h5").is_file():
+    if _is_unpacked_keras(folder):
         return folder, None
     entries = sorted(folder.iterdir(), key=lambda entry: natural_order(entry.name))
     models = [entry for entry in entries if any((entry / name).is_file() for name in _SAVED_MODEL_FILES)]
     if versions := [entry for entry in models if entry.name.isascii() and entry.name.isdigit()]:
         return _locate_in(versions[-1])
-    prefixes = [entry.with_suffix("") for entry in entries if entry.suffix == ".index"]
+    prefixes = _prefixes_in(folder)
     metas = [entry for entry in entries if entry.suffix == ".meta"]
     if metas and not prefixes:
         return metas[-1], None
@@ -114,6 +119,17 @@ def _locate_in(folder: Path) -> tuple[Path, Path | None]:
     raise LoadError(f"'{folder}' holds no model: it has no saved_model.pb, and no checkpoint's .meta file.")
 
 
+def _is_unpacked_keras(folder: Path) -> bool:
+    config, *weights = ((folder / name).is_file() for name in _KERAS_PARTS)
+    return config and any(weights)
+
+
+def _prefixes_in(folder: Path) -> list[Path]:
+    """Those of its checkpoints, the highest step last."""
+    prefixes = {checkpoint.prefix_of(str(entry)) for entry in folder.iterdir()}
+    return [Path(prefix) for prefix in sorted(prefixes, key=natural_order) if checkpoint.exists(prefix)]
+
+
 def _recorded_prefix(folder: Path) -> str | None:
     """The name of the latest checkpoint. The folder recorded with it is often another machine's."""
     state = tf.compat.v1.train.generate_checkpoint_state_proto("", "none")
@@ -121,7 +137,7 @@ def _recorded_prefix(folder: Path) -> str | None:
         text_format.Merge(_decode((folder / "checkpoint").read_bytes(), "replace"), state)
     except (OSError, ValueError, text_format.ParseError):
         return None
-    return re.split(r"[/\\]", state.model_checkpoint_path)[-1]
+    return checkpoint.prefix_of(re.split(r"[/\\]", state.model_checkpoint_path)[-1])
 
 
 def _meta_for(prefix: Path) -> Path:
@@ -141,10 +157,10 @@ def _meta_for(prefix: Path) -> Path:
 def _weights_for(meta: Path) -> Path:
     """The checkpoint of the same name. For `model.meta`, the last `model-<step>` will do."""
     own = meta.with_suffix("")
-    if Path(f"{own}.index").is_file():
+    if checkpoint.exists(str(own)):
         return own
-    steps = [path.stem for path in meta.parent.glob("*.index") if _without_step(path.stem) == own.name]
-    return meta.parent / max(steps, key=natural_order, default=own.name)
+    steps = [prefix for prefix in _prefixes_in(meta.parent) if _without_step(prefix.name) == own.name]
+    return steps[-1] if steps else own
 
 
 def _without_step(name: str) -> str:
@@ -177,7 +193,7 @@ def _parse(path: Path) -> Any:
         head = file.read(_HEAD_BYTES)
         if not _decode(head, "replace").strip() and len(head) < _HEAD_BYTES:
             raise LoadError(f"'{path}' is empty. Copy or export the model again.")
-        if is_lfs_pointer(head):
+        if checkpoint.is_lfs_pointer(head):
             raise LoadError(f"'{path}' is a Git LFS pointer, not the model. Run `git lfs pull`.")
         too_large = os.fstat(file.fileno()).st_size >= _MAX_PROTO_BYTES
         data = b"" if too_large else head + file.read()

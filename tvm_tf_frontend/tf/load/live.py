@@ -13,11 +13,12 @@ from tensorflow.python.eager import context
 from tensorflow.python.util import nest
 
 from ...errors import UnsupportedError, UsageError
+from ...graph.dims import parse_shape
 from ...graph.ir import DType, Node, Shape
+from ...runtime.text import suggest
 from ..ops import attr_defaults
 from ..proto.decode import parse_ref
 from ..values import as_array, decode_shape, error_text
-from .boundary import parse_shape, suggest
 from .initial import in_order
 from .meta_graph import read_meta_graph
 from .parts import Leaf, leaves_of, part_names, with_part_names

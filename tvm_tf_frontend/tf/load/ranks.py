@@ -15,6 +15,7 @@ import tensorflow as tf
 from tensorflow.python.framework import tensor_util
 
 from ...errors import GraphError
+from ...graph import dropout
 from ...graph.edit import by_name
 from ...graph.functional import origin
 from ...graph.ir import Graph, Node, Ref, Shape
@@ -22,7 +23,6 @@ from ..proto.shapes import Inference, Value, checks_ranks, output_counts, shape_
 
 _RANKS = range(9)
 _BATCHED_PRODUCTS = frozenset({"BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"})
-_UNIFORM = frozenset({"RandomUniform", "StatelessRandomUniform", "StatelessRandomUniformV2"})
 
 Values = Mapping[str, list[Value]]
 # A node, and which of its tensors an idiom speaks of.
@@ -250,22 +250,9 @@ def _usual_scalars(graph: Graph) -> Iterator[tuple[Node, int, Node]]:
             # TF2 squeezes a predicate of unknown rank.
             if _squeezes_all(source := scope[origin(scope, predicate).node]):
                 yield source, 0, node
-        # Dropout's mask is `floor(keep_prob + noise)` in TF1, and `noise >= rate` in TF2.
-        reader = nodes[node.inputs[0].node] if node.op == "Floor" else node
-        if reader.op in (("Add", "AddV2") if node.op == "Floor" else ("GreaterEqual",)):
-            for position, (rate, noise) in enumerate([reader.inputs, reader.inputs[::-1]]):
-                if _is_noise_beside(nodes, noise, rate):
-                    yield reader, position, reader
+        yield from ((reader, position, reader) for reader, position in dropout.thresholds(nodes, node))
         for inner in node.subgraphs():
             yield from _usual_scalars(inner)
-
-
-def _is_noise_beside(nodes: Mapping[str, Node], noise: Ref, rate: Ref) -> bool:
-    """Whether a tensor is uniform noise, perhaps scaled and shifted, that does not take the rate's shape."""
-    node = nodes[noise.node]
-    for ops in (("Add", "AddV2"), ("Mul",)):
-        node = nodes[node.inputs[0].node] if node.op in ops else node
-    return node.op in _UNIFORM and rate not in nodes[node.inputs[0].node].inputs
 
 
 def _squeezes_all(node: Node) -> bool:

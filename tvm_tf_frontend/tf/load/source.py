@@ -14,8 +14,9 @@ from ...graph.edit import by_name, no_op, redirect
 from ...graph.ir import Graph, Node, Ref
 from ...graph.order import prune
 from ...graph.prepare import prepare
+from ...runtime.text import suggest
 from ..proto.decode import Nodes
-from .boundary import Boundary, UnknownName, choose_boundary, suggest
+from .boundary import Boundary, UnknownName, choose_boundary
 from .cut import cut
 from .files import read_path
 from .initial import STATEFUL, InitialValues, resource_key

@@ -4,7 +4,6 @@ Each node is rebuilt in a scratch tf.Graph, whose shape refiner tracks constants
 vectors and what lies behind resource handles. Functions are rebuilt in place at each call.
 """
 
-import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,11 +14,13 @@ from tensorflow.core.framework import attr_value_pb2, graph_pb2
 from tensorflow.python.ops import handle_data_util
 
 from ...errors import GraphError, UsageError
+from ...graph.dims import parse_shape
 from ...graph.functional import SPELLINGS, subgraphs_of
 from ...graph.inline import CALLS
 from ...graph.ir import DType, Graph, Node, Ref, Shape
 from ...graph.limits import check_limits
 from ...graph.order import MERGES, NEXT_ITERATIONS, sort, validate
+from ...runtime.text import suggest
 from ..ops import may_fold, op_def
 from .decode import Nodes, parse_ref
 from .encode import encode_attr, tensor_shape
@@ -87,9 +88,7 @@ def _find(name: str, graph: Graph) -> Ref:
     if ref.node not in graph.nodes or ref.port >= len(
         graph.nodes[ref.node].dtypes or [None] * (ref.port + 1)
     ):
-        nearest = "".join(
-            f" Did you mean '{near}'?" for near in difflib.get_close_matches(name, graph.nodes, 1)
-        )
+        nearest = suggest(name, graph.nodes)
         raise UsageError(f"`shape` names '{name}', which is not a tensor of the graph.{nearest}")
     return ref
 
@@ -97,10 +96,7 @@ def _find(name: str, graph: Graph) -> Ref:
 def _given_shape(name: str, dims: Any) -> Any:
     if dims is None or isinstance(dims, tf.TensorShape):
         return tf.TensorShape(dims)
-    kinds = (int, np.integer, str, type(None))
-    if isinstance(dims, str) or not isinstance(dims, Iterable) or not all(isinstance(d, kinds) for d in dims):
-        raise UsageError(f"The shape of '{name}' must be a list of ints, names and Nones, not {dims!r}.")
-    return tensor_shape([int(dim) if isinstance(dim, np.integer) else dim for dim in dims])
+    return tensor_shape(parse_shape(name, dims))
 
 
 def _annotate(protos: Iterable[Any], shapes: Mapping[str, list[Any]]) -> None:
