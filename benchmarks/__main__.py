@@ -11,6 +11,7 @@ scale      large graphs and many calls
 weights    a SavedModel with 2.5 GB of weights
 generation distilgpt2 beside TensorFlow and XLA, which it downloads
 tabular    tabular and text models beside TensorFlow, and tables of one and ten million keys
+serving    `tvm-tf serve` under 64 clients, through a change of version
 int8       int8 beside our float32 and the peers' int8
 accuracy   int8's noise and top-1 agreement on trained classifiers, which it downloads
 narrow     file size and time with int8, int4 and float16 weights
@@ -37,6 +38,7 @@ from . import (
     narrow,
     ops,
     scale,
+    serving,
     speed,
     tabular,
 )
@@ -57,6 +59,7 @@ SECTIONS = {
     "weights": scale.large_weights,
     "generation": generation.report,
     "tabular": tabular.report,
+    "serving": serving.report,
     "int8": int8.report,
     "accuracy": accuracy.report,
     "narrow": narrow.report,

@@ -14,6 +14,7 @@ LAYERS = [
     "errors",
     "runtime",
     "packaging",
+    "serving",
     "graph",
     "tf",
     "tir",
@@ -30,6 +31,7 @@ LAYERS = [
 FORBIDDEN = {
     "runtime": {"tvm"},
     "packaging": {"tvm", "tvm_ffi"},
+    "serving": {"tvm", "tvm_ffi"},
     "graph": {"tvm", "tvm_ffi", "runtime"},
     "compiler": {"graph", "tf", "rules", "convert"},
 }
