@@ -46,7 +46,8 @@ MODES = {
     "stock-unknown": ("stock", True),
     "stock-known": ("stock", False),
 }
-SLOW_MODES = {"stock-known", "threads"}
+# In these modes so many of an op's cases run by default, and the rest are slow. `unknown` runs them all.
+QUICK_CASES = {"known": 2, "stock-unknown": 1, "stock-known": 0, "threads": 0}
 # Not slow on two threads: an op for each way in which the kernels share out their work.
 THREADED_OPS = {
     *("MatMul", "BatchMatMulV2", "Conv2D", "DepthwiseConv2dNative", "MaxPool", "AvgPool"),
@@ -145,17 +146,18 @@ def table(cases):
     """The test of every case, in every mode. `pytest -k Conv2D` selects an op's."""
     seen = Counter()
 
-    def name(case):
+    def number(case):
         seen[case.op] += 1
-        return f"{case.op}-{case.label or seen[case.op]}"
+        return seen[case.op]
 
-    def parameter(mode, case, name):
-        is_slow = mode in SLOW_MODES and not (mode == "threads" and case.op in THREADED_OPS)
-        return pytest.param(mode, case, id=f"{mode}-{name}", marks=[pytest.mark.slow] * is_slow)
+    def parameter(mode, case, number):
+        is_quick = number <= QUICK_CASES.get(mode, number) or (mode == "threads" and case.op in THREADED_OPS)
+        name = f"{mode}-{case.op}-{case.label or number}"
+        return pytest.param(mode, case, id=name, marks=[pytest.mark.slow] * (not is_quick))
 
-    named = [(case, name(case)) for case in cases]
+    numbered = [(case, number(case)) for case in cases]
 
-    @pytest.mark.parametrize(("mode", "case"), [parameter(mode, *pair) for mode in MODES for pair in named])
+    @pytest.mark.parametrize(("mode", "case"), [parameter(mode, *pair) for mode in MODES for pair in numbered])
     def test_op(request, mode, case):
         if case.raises:
             return check_raises(case, *MODES[mode])
