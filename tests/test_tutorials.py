@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import venv
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,11 +16,11 @@ import tvm_tf_frontend as ttf
 from tvm_tf_frontend.compiler.cuda import toolkit
 
 ROOT = Path(__file__).parents[1]
-DEMO = ROOT / "tutorials/demo.py"
+DEMO, RAY = ROOT / "tutorials/demo.py", ROOT / "tutorials/score_with_ray.py"
 
 
 @pytest.mark.parametrize(
-    "path", sorted(set(ROOT.glob("tutorials/*.py")) - {DEMO}), ids=lambda path: path.stem
+    "path", sorted(set(ROOT.glob("tutorials/*.py")) - {DEMO, RAY}), ids=lambda path: path.stem
 )
 def test_tutorial(path, capsys):
     try:
@@ -53,6 +54,13 @@ def run(*command, **options):
 def test_the_demo_as_a_script():
     """A script's folder comes first on the path, so a tutorial named `cuda` would be imported by TVM."""
     assert "The answer is TensorFlow's" in run(sys.executable, DEMO)
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+@pytest.mark.skipif(not find_spec("ray"), reason="needs the `ray` extra")
+def test_scoring_on_a_local_ray():
+    assert "scored 10,000 rows" in run(sys.executable, RAY, timeout=600)
 
 
 @pytest.mark.slow
