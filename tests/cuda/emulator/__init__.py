@@ -62,7 +62,7 @@ def runtime():
     versions.write_text(f"{libraries.CUDA_RUNTIME} {{ global: cu*; __cuda*; }};")
     linking = f"-Wl,-soname,{libraries.CUDA_RUNTIME},--version-script={versions}"
     includes = f"-I{libinfo.find_include_path()}", f"-I{libinfo.find_dlpack_include_path()}"
-    path = _build("runtime.so", *includes, HERE / "runtime.cc", HERE / "threads.cc", linking)
+    path = _build("runtime.so", *includes, *HERE.glob("*.cc"), linking)
     library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
     # The driver's functions are found in the runtime, on which it depends.
     ctypes.CDLL(_build("driver.so", "-Wl,-soname,libcuda.so.1,--no-as-needed", path))

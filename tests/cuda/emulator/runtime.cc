@@ -264,7 +264,4 @@ ABSENT(__cudaGetKernel) ABSENT(__cudaLaunchKernel) ABSENT(__cudaPopCallConfigura
 ABSENT(cudaEventCreate) ABSENT(cudaEventDestroy) ABSENT(cudaEventElapsedTime) ABSENT(cudaEventRecord)
 ABSENT(cudaEventSynchronize) ABSENT(cudaFreeHost) ABSENT(cudaGetDeviceProperties) ABSENT(cudaMallocHost)
 ABSENT(cudaMemcpyPeerAsync) ABSENT(cudaStreamCreateWithFlags) ABSENT(cudaStreamWaitEvent)
-ABSENT(cuDeviceGetName) ABSENT(cuFuncSetAttribute) ABSENT(cuGetErrorName) ABSENT(cuGetErrorString)
-ABSENT(cuLaunchKernelEx) ABSENT(cuModuleGetFunction) ABSENT(cuModuleLoadData) ABSENT(cuModuleUnload)
-ABSENT(cuTensorMapEncodeTiled)
 }
