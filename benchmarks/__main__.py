@@ -12,6 +12,7 @@ weights    a SavedModel with 2.5 GB of weights
 generation distilgpt2 beside TensorFlow and XLA, which it downloads
 tabular    tabular and text models beside TensorFlow, and tables of one and ten million keys
 serving    `tvm-tf serve` under 64 clients, through a change of version
+cuda       the main loops of CUDA products, from their machine code
 int8       int8 beside our float32 and the peers' int8
 accuracy   int8's noise and top-1 agreement on trained classifiers, which it downloads
 narrow     file size and time with int8, int4 and float16 weights
@@ -43,6 +44,7 @@ from . import (
     tabular,
 )
 from .engines import DEFAULT_ENGINES, ENGINES
+from .gpu import machine_code
 from .measure import Settings
 from .trained import CLASSIFIERS
 from .workloads import FROM_CASES, ON_REQUEST, WORKLOADS
@@ -60,6 +62,7 @@ SECTIONS = {
     "generation": generation.report,
     "tabular": tabular.report,
     "serving": serving.report,
+    "cuda": machine_code.report,
     "int8": int8.report,
     "accuracy": accuracy.report,
     "narrow": narrow.report,

@@ -1,1 +1,1 @@
-"""Checking and timing models on a GPU machine that has no TensorFlow, no TVM and no network."""
+"""CUDA: reading machine code here, and checking models on a GPU machine with no TensorFlow, TVM or network."""

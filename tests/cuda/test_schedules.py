@@ -101,16 +101,27 @@ product("matmul-large", (530, 9), (9, 400))
 product("matmul-of-nothing", (6, 0), (0, 7), ["ab", "bc"])
 product("matmul-wraps", random(rng, (9, 40), "int8") * 13, random(rng, (40, 8), "int8"))
 product("matmul-double", random(rng, (20, 17), "float64"), random(rng, (17, 9), "float64"))
+product("matmul-aligned", (70, 40), (40, 72))
+product("matmul-aligned-large", (530, 48), (48, 392), ["__", "__"])
+product("matmul-aligned-in-parts", (2, 20, 600), (2, 600, 8))
+product("matmul-aligned-unknown", (2, 9, 24), (2, 24, 16), ["ab_", "a__"])
+product("matmul-aligned-double", random(rng, (20, 18), "float64"), random(rng, (18, 10), "float64"))
 product("vector-matrix", (1, 100), (100, 70))
 product("matrix-vector", (70, 100), (100, 1))
 convolution("conv", (2, 9, 8, 3), (3, 2, 3, 20), (2, 1), (1, 2), [(1, 1), (0, 2)])
 convolution("conv-unknown", (2, 7, 6, 4), (3, 3, 4, 10), (1, 1), (1, 1), [(1, 1), (1, 1)], unknown="abc_")
 convolution("conv-in-parts", (1, 4, 4, 70), (3, 3, 70, 12), (1, 1), (1, 1), [(1, 1), (1, 1)])
+convolution("conv-aligned", (2, 9, 8, 8), (3, 2, 8, 24), (2, 1), (1, 2), [(1, 1), (0, 2)], unknown="abc_")
+convolution("conv-aligned-in-parts", (1, 4, 4, 72), (3, 3, 72, 16), (1, 1), (1, 1), [(1, 1), (1, 1)])
+convolution("conv-aligned-groups", (1, 6, 6, 16), (2, 2, 8, 16), (1, 1), (1, 1), [(0, 1), (1, 0)], 2)
 convolution("conv-groups", (1, 6, 6, 6), (2, 2, 2, 21), (1, 1), (1, 1), [(0, 1), (1, 0)], 3)
 convolution("conv-3d", (1, 4, 5, 4, 2), (2, 3, 2, 2, 6), (1, 2, 1), (1, 1, 1), [(1, 0), (1, 1), (0, 0)])
 convolution("depthwise", (2, 9, 9, 12), (3, 3, 1, 24), (2, 2), (1, 1), [(0, 1), (0, 1)], 12)
 
-TENSOR_CORE_CASES = ["matmul", "matmul-in-parts", "matmul-large", "conv-unknown"]
+TENSOR_CORE_CASES = [
+    *("matmul", "matmul-in-parts", "conv-unknown"),
+    *("matmul-aligned-large", "conv-aligned", "conv-aligned-in-parts"),
+]
 
 
 def compiled(cases, **options):
@@ -170,7 +181,7 @@ def test_tensor_cores_round_their_operands_and_sum_in_float32(device, precision)
     }
     batch = compiled({name: CASES[name] for name in TENSOR_CORE_CASES} | extra, precision=precision)
     results = batch.run()
-    assert set(re.findall(r"tensor_core_product<\w+, (\d+)>", batch.source)) == {"64", "128"}
+    assert set(re.findall(r"tensor_core_product<\w+, (\d+),", batch.source)) == {"64", "128"}
     assert (results["sums"] == 4099).all()
     assert (results["rounds"] == 2048).all()
     for name in TENSOR_CORE_CASES:

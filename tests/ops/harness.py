@@ -157,7 +157,9 @@ def table(cases):
 
     numbered = [(case, number(case)) for case in cases]
 
-    @pytest.mark.parametrize(("mode", "case"), [parameter(mode, *pair) for mode in MODES for pair in numbered])
+    @pytest.mark.parametrize(
+        ("mode", "case"), [parameter(mode, *pair) for mode in MODES for pair in numbered]
+    )
     def test_op(request, mode, case):
         if case.raises:
             return check_raises(case, *MODES[mode])

@@ -17,10 +17,12 @@ class Options:
     precision: str = "float32"
     # Approximate division and transcendental functions on a GPU.
     fast_math: bool = False
-    # What a CPU stores constant weights as.
+    # What constant weights are stored as.
     weights: str | None = None
-    # The nodes and scopes that `precision` and `weights` leave alone, on a CPU.
+    # The nodes and scopes that `precision` and `weights` leave alone. On a GPU, only `weights` does.
     keep_float: tuple[str, ...] = ()
+    # Offer a GPU a few tile shapes for each product, to time on its first call.
+    tune: bool = False
 
     @property
     def storage(self) -> str | None:
@@ -37,10 +39,11 @@ class Options:
         given = self._checked(is_calibrated)
         if kind == "cuda":
             precision = "float32" if given.precision == "int8" else given.precision
-            used = Options(precision=precision, fast_math=given.fast_math)
+            keep_float = given.keep_float if given.weights else ()
+            used = replace(given, precision=precision, winograd=True, keep_float=keep_float)
         else:
             precision = "float32" if given.precision == "tf32" else given.precision
-            used = replace(given, precision=precision, fast_math=False)
+            used = replace(given, precision=precision, fast_math=False, tune=False)
         names = (field.name for field in fields(self))
         idle = [f"{x}={getattr(self, x)!r}" for x in names if getattr(used, x) != getattr(given, x)]
         if (kind, used.precision) == ("llvm", "float16"):
@@ -64,7 +67,8 @@ class Options:
             raise UsageError(f"keep_float must be names of nodes or scopes, not {self.keep_float!r}.")
         if names and not (self.storage or self.precision == "float16"):
             raise UsageError("keep_float is for precision='int8' or for weights=.")
-        return replace(self, keep_float=names, winograd=bool(self.winograd), fast_math=bool(self.fast_math))
+        flags = {name: bool(getattr(self, name)) for name in ("winograd", "fast_math", "tune")}
+        return replace(self, keep_float=names, **flags)  # type: ignore[arg-type]
 
 
 def _one_of(names: tuple[str, ...]) -> str:

@@ -138,16 +138,16 @@ def _check_names(mod: tvm.IRModule, scopes: Sequence[str]) -> None:
 
 
 def _passes(quantiser: Quantiser, device: str) -> list[Stage]:
-    """Those before a backend's own. Only a CPU has kernels for narrow operands."""
-    shared: list[Stage] = [decompose.PASS, *rewrite.shared_passes()]
+    """Those before a backend's own. Only a CPU has kernels for products of integers."""
+    shared: list[Stage] = [attention_patterns.PASS, decompose.PASS, *rewrite.shared_passes()]
+    swap = Pass("swap", [products.weights_to_the_right])
     if device != "cpu":
-        return shared
-    shared = [growth.GrowingAxisFirst(), caches.InPlace(), attention_patterns.PASS, *shared]
+        return [*shared, swap, quantiser, *grids.EXPANSION] if quantiser.options.storage else shared
+    shared = [growth.GrowingAxisFirst(), caches.InPlace(), *shared]
     as_they_come = Pass("narrow", [integers.narrow_operands, weights.exact_tables])
     if quantiser.options.storage is None:
         return [*shared, as_they_come]
     trained = [Pass("ranges", [grids.trained_grid])] * (quantiser.options.precision == "int8")
-    swap = Pass("swap", [products.weights_to_the_right])
     return [*trained, *shared, swap, as_they_come, quantiser, *grids.EXPANSION]
 
 

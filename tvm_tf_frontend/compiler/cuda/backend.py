@@ -1,6 +1,6 @@
 """The GPU's half of compiling a module."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,17 +14,20 @@ from ...symbolic.algebra import Index
 from ...tir.writer import int64
 from .. import tracing
 from ..calls import Launch
+from ..cpu.attention import Attention
 from ..cpu.backend import CpuBackend
 from ..cpu.general import Functions
 from ..ir import dims, nests, scalar
 from ..ir.control import OpaqueKernel
-from ..ir.graph import Effect, Graph, Input, Node
+from ..ir.graph import Effect, Graph, Input, Node, Product
 from ..options import Options
 from ..passes.fuse import FusedKernel, fuse
-from ..passes.patterns import Pass
+from ..passes.patterns import Pass, Stage
 from ..passes.rewrite import empty_product
-from . import algorithms, maps, products, toolkit
+from . import algorithms, attention, maps, products, toolkit
+from .halves import Halves
 from .routine import Temporary, Unit
+from .values import Arguments
 
 
 class CudaBackend:
@@ -43,8 +46,8 @@ class CudaBackend:
         # By the name of the PrimFunc that each stands for.
         self._routines: dict[str, tuple[str, Sequence[Temporary]]] = {}
 
-    def passes(self) -> Sequence[Pass]:
-        return [Pass("lower", [empty_product])]
+    def passes(self) -> Sequence[Stage]:
+        return [Pass("lower", [empty_product]), *[Halves()] * (self.options.precision == "float16")]
 
     def kernels(self, nodes: Graph, iteration: Index) -> Sequence[FusedKernel | Effect]:
         return [self._with_temporaries(x) if isinstance(x, OpaqueKernel) else x for x in fuse(nodes)]
@@ -55,8 +58,12 @@ class CudaBackend:
         )
         axes = nests.axes_among(nests.positions(kernel.domain))
         work = maps.Work(axes, body, kernel.address, kernel.offset, kernel.output)
-        if kernel.anchor:
-            routines = products.generate(kernel.anchor, work, self.options.precision)
+        routines: Iterable[tuple[str, Arguments]]
+        if isinstance(kernel.anchor, Attention):
+            routines = [("attention", attention.generate(kernel.anchor, work))]
+        elif kernel.anchor:
+            assert isinstance(kernel.anchor, Product)
+            routines = products.generate(kernel.anchor, work, self.options)
         else:
             routines = maps.generate(work)
         return [made.launch(self._unit.add(made.routine, label)) for label, made in routines]

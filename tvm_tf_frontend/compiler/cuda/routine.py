@@ -16,6 +16,7 @@ _HEADERS = {
     "team.cuh": "Team",
     "product.cuh": "tiled_product",
     "tensor_cores.cuh": "tensor_core_product",
+    "attention.cuh": "Weight",
     "scan.cuh": "Scan",
     "sort.cuh": "Sort",
 }
@@ -36,6 +37,8 @@ class Routine:
         self._prologue: list[str] = []
         self._kernels: list[tuple[int, Sequence[str], Source]] = []
         self._launches: dict[int, tuple[str, Sequence[str]]] = {}
+        # The places of launches of which only the fastest is made.
+        self._rivals: list[int] = []
 
     def tensor(self, dtype: str, *, written: bool = False) -> str:
         element, position = type_of(dtype), len(self._positions)
@@ -74,6 +77,13 @@ class Routine:
         with self.kernel(blocks, threads, extra) as code, code.for_each_thread(count) as i:
             yield code, i
 
+    @contextmanager
+    def fastest(self) -> Iterator[None]:
+        """The kernels within do the same work. The first call times them all, and one is used from then on."""
+        before = set(self._launches)
+        yield
+        self._rivals = [place for place in self._launches if place not in before]
+
     def device_source(self) -> str:
         lines = []
         for number, (threads, extra, code) in enumerate(self._kernels):
@@ -87,8 +97,18 @@ class Routine:
 
     def host_source(self) -> str:
         lines = list(self.host.lines)
-        for place, (launch, extra) in self._launches.items():
-            lines[place] += f"call.launch({', '.join([launch, *self._parameters, *extra])});"
+        listed = {
+            place: ", ".join([launch, *self._parameters, *extra])
+            for place, (launch, extra) in self._launches.items()
+        }
+        if len(self._rivals) > 1:
+            times = ", ".join(f"call.time({listed[place]})" for place in self._rivals)
+            choosing = ["static Choice choice", f"if (!choice.is_made()) choice.make({{{times}}})"]
+            lines[self._rivals[0]] += ";\n  ".join([*choosing, "const int winner = choice.winner()", ""])
+            for number, place in enumerate(self._rivals):
+                lines[place] += f"if (winner == {number}) "
+        for place, arguments in listed.items():
+            lines[place] += f"call.launch({arguments});"
         parameters = "void*, const TVMFFIAny* arguments, int32_t, TVMFFIAny*"
         head = f'extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_{_NAME}({parameters}) {{'
         tail = f'  return call.finish("{_NAME}");\n}}\n'
@@ -126,4 +146,5 @@ class Unit:
         ]
         includes = "".join(f"#include <{header}>\n" for header in headers)
         opening, closing = "\nnamespace ttf {\n\n", "\n}  // namespace ttf\n"
-        return f"{includes}{opening}{device}{closing}\n#include <launch.cuh>\n{opening}{host}{closing}"
+        launching = "#include <launch.cuh>\n#include <choice.cuh>\n"
+        return f"{includes}{opening}{device}{closing}\n{launching}{opening}{host}{closing}"

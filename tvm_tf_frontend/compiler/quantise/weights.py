@@ -106,7 +106,7 @@ def with_narrow_tables(node: Node, storage: str | None) -> Node | None:
     def widened(load: Expr) -> Expr:
         if load.data not in found:
             return load
-        return _table_element(
+        return table_element(
             found[load.data], nests.flatten(load.args[:-1], load.data.shape[:-1]), load.args[-1]
         )
 
@@ -120,7 +120,7 @@ def exact_tables(node: Node, readers: Readers) -> Node | None:
     return with_narrow_tables(node, None)
 
 
-def _table_element(table: Narrow, row: Index, column: Index) -> Expr:
+def table_element(table: Narrow, row: Index, column: Index) -> Expr:
     """A byte holds the same place of both halves of an int4 row, so that neighbours stay neighbours."""
     width, rows = table.levels.shape
     levels, scale, zero = (x and graph.transpose(x, (1, 0)) for x in (table.levels, table.scale, table.zero))

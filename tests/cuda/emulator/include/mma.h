@@ -13,7 +13,8 @@ namespace precision { struct tf32; }
 
 template <class Use, int M, int N, int K, class Element, class Layout = void> struct fragment {
   static_assert(M == 16 && N == 16 && (K == 16 || K == 8));
-  float held[__is_same(Use, matrix_a) ? K : __is_same(Use, matrix_b) ? 8 * K : 8];
+  static constexpr int num_elements = __is_same(Use, matrix_a) ? K : __is_same(Use, matrix_b) ? 8 * K : 8;
+  float x[num_elements];
 };
 
 inline float __float_to_tf32(float x) {
@@ -24,9 +25,12 @@ namespace detail {
 inline int row() { return threadIdx.x % 32 / 2; }
 inline int column(int j) { return threadIdx.x % 2 * 8 + j; }
 inline float value(__half x) { return __half2float(x); }
-inline float value(float x) {
-  if (x == x && __float_to_tf32(x) != x) emulator_fail("an operand has not been rounded to TF32");
-  return x;
+inline float value(float x) { return x; }
+
+template <class Fragment> void check_rounded(const Fragment& operand) {
+  for (float x : operand.x) {
+    if (x == x && __float_to_tf32(x) != x) emulator_fail("an operand has not been rounded to TF32");
+  }
 }
 
 template <class T> void check(const T* matrix, unsigned stride) {
@@ -36,33 +40,34 @@ template <class T> void check(const T* matrix, unsigned stride) {
 }  // namespace detail
 
 template <int K> void fill_fragment(fragment<accumulator, 16, 16, K, float>& sums, float value) {
-  for (float& sum : sums.held) sum = value;
+  for (float& sum : sums.x) sum = value;
 }
 
 template <int K, class Element, class T>
 void load_matrix_sync(fragment<matrix_a, 16, 16, K, Element, row_major>& a, const T* matrix, unsigned stride) {
   detail::check(matrix, stride);
-  for (int k = 0; k < K; ++k) a.held[k] = detail::value(matrix[detail::row() * stride + k]);
+  for (int k = 0; k < K; ++k) a.x[k] = detail::value(matrix[detail::row() * stride + k]);
 }
 
 template <int K, class Element, class T>
 void load_matrix_sync(fragment<matrix_b, 16, 16, K, Element, row_major>& b, const T* matrix, unsigned stride) {
   detail::check(matrix, stride);
-  for (int i = 0; i < 8 * K; ++i) b.held[i] = detail::value(matrix[i / 8 * stride + detail::column(i % 8)]);
+  for (int i = 0; i < 8 * K; ++i) b.x[i] = detail::value(matrix[i / 8 * stride + detail::column(i % 8)]);
 }
 
 template <int K, class A, class B>
 void mma_sync(fragment<accumulator, 16, 16, K, float>& result, const A& a, const B& b,
               const fragment<accumulator, 16, 16, K, float>& sums) {
   emulator_wait(WARP_SCOPE, -3);
+  if (K == 8) detail::check_rounded(a), detail::check_rounded(b);
   result = sums;
-  for (int i = 0; i < 8 * K; ++i) result.held[i % 8] += a.held[i / 8] * b.held[i];
+  for (int i = 0; i < 8 * K; ++i) result.x[i % 8] += a.x[i / 8] * b.x[i];
 }
 
 template <int K>
 void store_matrix_sync(float* matrix, const fragment<accumulator, 16, 16, K, float>& sums, unsigned stride, layout_t) {
   detail::check(matrix, stride);
-  for (int j = 0; j < 8; ++j) matrix[detail::row() * stride + detail::column(j)] = sums.held[j];
+  for (int j = 0; j < 8; ++j) matrix[detail::row() * stride + detail::column(j)] = sums.x[j];
 }
 
 }  // namespace nvcuda::wmma

@@ -3,7 +3,7 @@
 
 template <class T> struct Checked {
   T* data;
-  uint64_t count;
+  uint64_t count, device_address;
 
   T& operator[](int64_t index) const {
     if (uint64_t(index) >= count) emulator_fail("element %ld of %lu is out of bounds", index, count);
@@ -14,7 +14,7 @@ template <class T> struct Checked {
 template <class T> struct emulated::Parameter<Checked<T>> {
   static Checked<T> from(void* argument) {
     const Span memory = emulator_memory(*static_cast<void**>(argument), sizeof(T));
-    return {reinterpret_cast<T*>(memory.begin), memory.size / sizeof(T)};
+    return {reinterpret_cast<T*>(memory.begin), memory.size / sizeof(T), *static_cast<uint64_t*>(argument)};
   }
   static constexpr size_t SIZE = sizeof(void*);
 };
