@@ -1,1 +1,1 @@
-"""CUDA: reading machine code here, and checking models on a GPU machine with no TensorFlow, TVM or network."""
+"""CUDA: reading machine code here, and checking models on a GPU machine that has only NumPy."""

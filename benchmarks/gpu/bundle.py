@@ -1,8 +1,10 @@
 """Compile models into a folder that runs by itself: `python -m benchmarks.gpu.bundle FOLDER`."""
 
 import argparse
-import lzma
+import json
 import shutil
+import tarfile
+import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -47,9 +49,34 @@ def _algorithms() -> Workload:
     def function(x: Any) -> list[Any]:
         bins = tf.cast(tf.abs(x) * 100, tf.int32) % 100
         sums = [tf.math.unsorted_segment_sum(values, bins, 100) for values in (x, bins)]
-        return [tf.cumsum(bins), tf.argsort(x, stable=True), *sums, tf.reduce_sum(x * x)]
+        return [tf.cumsum(bins), tf.argsort(x, stable=True), *sums, tf.reduce_sum(x * x), *tf.unique(bins)]
 
     return Workload(function, {"x": normal(20_000)})
+
+
+def _schedules() -> Workload:
+    """Each kind of team and of tile, on sizes that leave them partly empty."""
+    import tensorflow as tf
+
+    filters, matrix = normal(3, 3, 8, 136) / 8, normal(1056, 40) / 32
+
+    @tf.function(input_signature=[tf.TensorSpec([2, 11, 12, 8], name="x")], autograph=False)
+    def function(x: Any) -> list[Any]:
+        image = tf.nn.conv2d(x, filters, 1, "SAME")
+        rows, flat = tf.reshape(image, [-1, 136]), tf.reshape(x, [2, -1])
+        heads = tf.reshape(rows[:, :32], [1, 264, 32])
+        return [
+            tf.nn.conv2d(x[..., :3], filters[:, :, :3, :21], 2, "SAME"),
+            tf.nn.depthwise_conv2d(x, filters[..., :2], [1] * 4, "SAME"),
+            tf.nn.softmax(rows),
+            tf.reduce_sum(rows, 0),
+            tf.reduce_max(tf.reshape(image, [2, -1]), 1),
+            flat @ matrix,
+            tf.reshape(image, [34, 1056]) @ matrix,
+            tf.nn.softmax(tf.matmul(heads, heads, transpose_b=True) / 8) @ heads,
+        ]
+
+    return Workload(function, {"x": normal(2, 11, 12, 8)})
 
 
 MODELS: dict[str, Callable[[], Workload]] = {
@@ -58,21 +85,33 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "encoder": lambda: _compressible(workloads.encoder()),
     "lstm": lambda: _compressible(workloads.lstm()),
     "algorithms": _algorithms,
+    "schedules": _schedules,
 }
-_WITH_TENSOR_CORES = ("resnet50", "encoder")
+_WITH_TENSOR_CORES, _SMALL = ("resnet50", "encoder", "schedules"), ("algorithms", "schedules")
+PRECISIONS = ("float32", "tf32", "float16")
 
 
-def add_model(folder: Path, name: str, arch: str) -> None:
-    """Write `NAME.npz`, with the inputs and TensorFlow's outputs, and `NAME.PRECISION.so.xz`."""
+def add_model(folder: Path, name: str, options: argparse.Namespace) -> None:
+    """Write its libraries, its inputs and TensorFlow's outputs: see `Case` in run.py."""
     workload = MODELS[name]()
     outputs = [output.numpy() for output in workload.model(*workload.feeds.values())]
-    np.savez(folder / f"{name}.npz", *workload.feeds.values(), *outputs)
+    arrays = {f"run0_in{k}": x for k, x in enumerate(workload.feeds.values())}
+    np.savez(folder / f"{name}.npz", **arrays, **{f"run0_out{k}": x for k, x in enumerate(outputs)})
+    (folder / f"{name}.json").write_text(json.dumps({"runs": 1, "is_small": name in _SMALL}))
     module, _ = ttf.from_tensorflow(workload.model)
-    for precision in ("float32", "float16") if name in _WITH_TENSOR_CORES else ("float32",):
-        library = folder / f"{name}.{precision}.so"
-        ttf.build(module, "cuda", arch=arch, precision=precision).save(library)
-        Path(f"{library}.xz").write_bytes(lzma.compress(library.read_bytes(), preset=1))
-        library.unlink()
+    for precision in options.precisions if name in _WITH_TENSOR_CORES else ["float32"]:
+        model = ttf.build(module, "cuda", arch=options.arch, precision=precision, tune=options.tune)
+        model.save(folder / f"{name}.{precision}.so")
+
+
+def add_case(folder: Path, case: Path, arch: str) -> None:
+    """From a folder with graph.pb, values.npz and case.json."""
+    meta = json.loads((case / "case.json").read_text())
+    shape = dict(zip(meta["inputs"], meta["shapes"], strict=True))
+    cut = {"inputs": meta["inputs"], "outputs": meta["outputs"], "shape": shape}
+    ttf.compile(case / "graph.pb", "cuda", arch=arch, **cut).save(folder / f"{case.name}.float32.so")
+    shutil.copyfile(case / "values.npz", folder / f"{case.name}.npz")
+    (folder / f"{case.name}.json").write_text(json.dumps(meta | {"is_small": True}))
 
 
 def add_runtime(folder: Path) -> None:
@@ -91,10 +130,19 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--arch", default="sm_90")
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
+    parser.add_argument("--tune", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--cases", type=Path, help="a folder of recorded cases to add")
     options = parser.parse_args(arguments)
     add_runtime(options.folder)
-    for name in options.models:
-        add_model(options.folder, name, options.arch)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.models:
+            add_model(Path(scratch), name, options)
+        for graph in sorted(options.cases.glob("*/graph.pb")) if options.cases else ():
+            add_case(Path(scratch), graph.parent, options.arch)
+        # In one stream, the copies of CUDA's runtime take the room of one.
+        with tarfile.open(options.folder / "models.tar.xz", "w:xz", preset=3) as archive:
+            archive.add(scratch, ".")
     size = sum(path.stat().st_size for path in options.folder.rglob("*") if path.is_file())
     print(f"Wrote {size / 1e6:.0f} MB. On the GPU machine, run `python {options.folder / 'run.py'}`.")
 

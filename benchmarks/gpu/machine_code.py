@@ -65,11 +65,13 @@ def _rows(precision: str, library: Path) -> Iterator[list[str]]:
         progress(f"{name} in {precision}")
         traced = tf.function(function, input_signature=[tf.TensorSpec(shape)], autograph=False)
         ttf.compile(traced, "cuda", arch=ARCH, precision=precision).save(library)
-        (kernel,) = (code for label, code in kernels(library).items() if re.match("cuda_(matmul|conv)", label))
+        (kernel,) = (
+            code for label, code in kernels(library).items() if re.match("cuda_(matmul|conv)", label)
+        )
         opcodes = [instruction.opcode for instruction in main_loop(kernel)]
         wanted = "FFMA" if precision == "float32" else "HMMA"
         multiplying = sum(opcode.startswith(wanted) for opcode in opcodes)
-        loads = [".128" in opcode for opcode in opcodes if re.match(r"LDG|LD\b", opcode)]
+        loads = [".128" in opcode for opcode in opcodes if re.match(r"(LDG|LDGSTS|LD)\b", opcode)]
         counts = (
             sum(loads),
             loads.count(False),

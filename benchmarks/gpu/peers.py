@@ -1,12 +1,13 @@
 """ResNet50 and the encoder in PyTorch and JAX, at batch 1, for their times alone.
 
 Each network is written once, over the few functions in which the two differ. As in a compiled model, batch
-norm is folded into the weights. In float16 the peers keep their activations in halves too, which ours do not.
+norm is folded into the weights. Each is timed at our own precision: TF32 is off in float32, and on in tf32.
 """
 
 import importlib.util
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,18 +45,18 @@ def encoder(lib: Any, weight: Weights) -> Any:
 NETWORKS = {"resnet50": resnet50, "encoder": encoder}
 
 
-def calls(name: str, precision: str) -> Iterator[tuple[str, Call]]:
+def available(name: str, precision: str) -> Iterator[tuple[str, Callable[[], Call]]]:
     for peer, module, make in (("PyTorch", "torch", _torch), ("JAX", "jax", _jax)):
         if name in NETWORKS and importlib.util.find_spec(module):
-            yield peer, make(NETWORKS[name], precision)
+            yield peer, partial(make, NETWORKS[name], precision)
 
 
 def _with_weights(network: Any, lib: Any, precision: str) -> tuple[Callable[[list[Any]], Any], list[Any]]:
     """The network as a function of its weights and input, and random values for them."""
-    rng, made = np.random.default_rng(0), []
+    rng, made, dtype = np.random.default_rng(0), [], precision.replace("tf32", "float32")
 
     def new(*shape: int) -> Any:
-        made.append(lib.array((rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))).astype(precision)))
+        made.append(lib.array((rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))).astype(dtype)))
         return made[-1]
 
     def forward(weights: list[Any]) -> Any:
@@ -72,7 +73,7 @@ def _torch(network: Any, precision: str) -> Call:
     from torch.nn import functional
 
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
 
     class Library:
         conv, dense, relu, gelu = functional.conv2d, functional.linear, functional.relu, functional.gelu
@@ -80,7 +81,7 @@ def _torch(network: Any, precision: str) -> Call:
         @staticmethod
         def array(values: np.ndarray) -> Any:
             tensor = torch.from_numpy(values).cuda()
-            prefers_nhwc = tensor.ndim == 4 and precision == "float16"
+            prefers_nhwc = tensor.ndim == 4 and precision != "float32"
             return tensor.contiguous(memory_format=torch.channels_last) if prefers_nhwc else tensor
 
         @staticmethod
@@ -110,7 +111,9 @@ def _jax(network: Any, precision: str) -> Call:
     from jax import lax
 
     jax.config.update("jax_platforms", os.environ.get("JAX_PLATFORMS", "cuda"))  # never the CPU unasked
-    jax.config.update("jax_default_matmul_precision", "highest" if precision == "float32" else None)
+    jax.config.update(
+        "jax_default_matmul_precision", {"float32": "highest", "tf32": "tensorfloat32"}.get(precision)
+    )
 
     class Library:
         array, relu, attention = jax.numpy.asarray, jax.nn.relu, jax.nn.dot_product_attention

@@ -59,6 +59,6 @@ def generate(node: Attention, work: Work) -> Arguments:
         ):
             values.store(work.address, work.offset, work.body)
         index = type_of(index_type(ix.product(sizes[:3]), *sizes))
-        extents = f"Extents<{index}>{{{', '.join(counts)}}}, {index}({node.depth})"
+        extents = f"Extents<{index}, {index}>{{{', '.join(counts)}}}, {node.depth}"
         code.line(f"attention({extents}, keys, queries, values, score, weigh, store);")
     return arguments

@@ -26,6 +26,8 @@ _TENSOR_CORES = {"float16": "Float16", "tf32": "Tf32"}
 # Two for each multiprocessor of a large GPU.
 _ENOUGH_TILES = 256
 _SHORTEST_PART = 256
+# The most terms in one step of a main loop.
+_DEEPEST = 64
 # The terms of a long sum that are added one after another.
 _RUN = 2048
 
@@ -202,14 +204,17 @@ def _parts(product: _Product) -> int:
     if not all(isinstance(ix.extent(axis), int) for axis in product.axes):
         return 1
     wanted = _ENOUGH_TILES // max(_tiles(product, 64, 64), 1)
-    return max(1, min(wanted, ix.estimate(ix.extent(product.left.k)) // _SHORTEST_PART, 16))
+    length = ix.estimate(ix.extent(product.left.k))
+    most = max(1, min(wanted, length // _SHORTEST_PART, 16))
+    # Equal pieces need no test of where the sum ends.
+    return next((parts for parts in range(most, most // 2, -1) if length % (parts * _DEEPEST) == 0), most)
 
 
 def _split(product: _Product, parts: int) -> tuple[_Product, Expr]:
     """The product that has the pieces as further batches, and their sum. Unlike atomics, it is repeatable."""
     batch, m, n, k = product.axes
     both = ix.fresh_axis(parts * ix.extent(batch))
-    step = ix.fresh_axis(ix.ceil_div(ix.extent(k), 32 * parts) * 32)
+    step = ix.fresh_axis(ix.ceil_div(ix.extent(k), _DEEPEST * parts) * _DEEPEST)
     position = both // ix.extent(batch) * ix.extent(step) + step
 
     def piece_of(operand: Operand) -> Operand:
@@ -270,5 +275,6 @@ def _kernel(product: _Product, tiling: _Tiling, arguments: Arguments) -> None:
         values.known.update({**names, fuse.result(product.dtype): "sum"})
         with values.block(f"const auto store = [&]({parameters(names)}, {type_of(product.dtype)} sum)", ";"):
             values.store(work.address, work.offset, work.body)
-        index = type_of(index_type(ix.product(sizes[:3]), *sizes))
-        code.line(f"{tiling.template}(Extents<{index}>{{{', '.join(counts)}}}, left, right, store);")
+        index, term = type_of(index_type(ix.product(sizes[:3]), *sizes[:3])), type_of(index_type(sizes[3]))
+        extents = f"Extents<{index}, {term}>{{{', '.join(counts)}}}"
+        code.line(f"{tiling.template}({extents}, left, right, store);")

@@ -79,7 +79,7 @@ class Routine:
 
     @contextmanager
     def fastest(self) -> Iterator[None]:
-        """The kernels within do the same work. The first call times them all, and one is used from then on."""
+        """The kernels within do the same work. The first call times them all, and keeps the fastest."""
         before = set(self._launches)
         yield
         self._rivals = [place for place in self._launches if place not in before]

@@ -18,7 +18,7 @@ template <class Combine> DEVICE float across_query(float value, Combine combine)
 // over `depth` terms, and `queries` and `values` are right ones. `score(batch, query, key, product)` is what the
 // softmax gets, and `weigh(batch, query, key, power)` is a Weight.
 template <class Index, class Keys, class Queries, class Values, class Score, class Weigh, class Store>
-DEVICE void attention(Extents<Index> size, Index depth, Keys keys, Queries queries, Values values, Score score,
+DEVICE void attention(Extents<Index, Index> size, int depth, Keys keys, Queries queries, Values values, Score score,
                       Weigh weigh, Store store) {
   constexpr int SIDE = 64;
   constexpr float HIGHEST = 3.4028234e38f;
@@ -35,7 +35,7 @@ DEVICE void attention(Extents<Index> size, Index depth, Keys keys, Queries queri
     for (Index first = 0; first < size.k; first += SIDE) {
       const int count = least<Index>(size.k - first, SIDE);
       Own products;
-      sweep<256>(stages, Extents<Index>{0, size.k, size.m, depth}, Corner<Index>{at.batch, first, at.m}, Index(0), keys,
+      sweep<256>(stages, Extents<Index, int>{0, size.k, size.m, depth}, Corner<Index>{at.batch, first, at.m}, 0, keys,
                  queries, [&](const Own::Tiles& tiles) { products.accumulate(tiles); });
       Own::each([&](int i, int j) { weights[Own::row(i)][Own::column(j)] = products.at[i][j]; });
       __syncthreads();
@@ -58,7 +58,7 @@ DEVICE void attention(Extents<Index> size, Index depth, Keys keys, Queries queri
       Own::each([&](int i, int j) { sums.at[i][j] *= factors[Own::row(i)]; });
       const auto block = operand<1>([&](Index, Index line) { return int(line - at.m); },
                                     [&](int line, Index key) { return weights[key - first][line]; });
-      sweep<256>(stages, Extents<Index>{0, size.m, size.n, first + count}, at, first, block, values,
+      sweep<256>(stages, Extents<Index, Index>{0, size.m, size.n, first + count}, at, first, block, values,
                  [&](const Own::Tiles& tiles) { sums.accumulate(tiles); });
     }
     // An infinite score makes the whole row NaN, but for what is not kept.

@@ -35,14 +35,14 @@ template <class T, int HEIGHT, int WIDTH> struct Sums {
 
 // With a RUN, sums start afresh after that many terms, to keep their rounding error small. That takes as many
 // registers again.
-template <class T, int HEIGHT, int WIDTH, int RUN, class Index, class Left, class Right, class Store>
-DEVICE void tiled_product(Extents<Index> size, Left left, Right right, Store store) {
+template <class T, int HEIGHT, int WIDTH, int RUN, class Index, class Term, class Left, class Right, class Store>
+DEVICE void tiled_product(Extents<Index, Term> size, Left left, Right right, Store store) {
   using Own = Sums<T, HEIGHT, WIDTH>;
   __shared__ typename Own::Tiles stages[2];
   for_tiles<HEIGHT, WIDTH>(size, [&](Corner<Index> at) {
     Own sums, totals;
     int terms = 0;
-    sweep<256>(stages, size, at, Index(0), left, right, [&](const typename Own::Tiles& tiles) {
+    sweep<256>(stages, size, at, Term(0), left, right, [&](const typename Own::Tiles& tiles) {
       if (RUN && (terms += Own::DEPTH) > RUN) {
         terms = Own::DEPTH;
         Own::each([&](int i, int j) { totals.at[i][j] = add(totals.at[i][j], sums.at[i][j]), sums.at[i][j] = 0; });

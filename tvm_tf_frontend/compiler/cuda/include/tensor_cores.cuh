@@ -14,15 +14,35 @@ struct Float16 {
   using Stored = __half;
   using Element = __half;
   static constexpr int STEP = 16;
-  template <class Fragment> DEVICE static void round(Fragment&) {}
+  template <class Fragment> DEVICE static void load(Fragment& fragment, const __half* tile, unsigned stride) {
+    wmma::load_matrix_sync(fragment, tile, stride);
+  }
 };
 
 #if __CUDA_ARCH__ >= 800
+#ifdef __CUDACC__
+// For TF32, `load_matrix_sync` forgets that the tile is in shared memory, and makes slower, generic loads.
+#define LOAD_SHARED(use, letter)                                                                                      \
+  DEVICE void load_shared(wmma::fragment<wmma::use, 16, 16, 8, wmma::precision::tf32, wmma::row_major>& to,           \
+                          const float* tile, unsigned stride) {                                                       \
+    unsigned bits[4];                                                                                                 \
+    asm volatile("wmma.load." letter ".sync.aligned.row.m16n16k8.shared.tf32 {%0, %1, %2, %3}, [%4], %5;"             \
+                 : "=r"(bits[0]), "=r"(bits[1]), "=r"(bits[2]), "=r"(bits[3])                                         \
+                 : "r"(unsigned(__cvta_generic_to_shared(tile))), "r"(stride) : "memory");                            \
+    for (int i = 0; i < 4; ++i) to.x[i] = __uint_as_float(bits[i]);                                                   \
+  }
+LOAD_SHARED(matrix_a, "a")
+LOAD_SHARED(matrix_b, "b")
+#else
+#define load_shared wmma::load_matrix_sync
+#endif
+
 struct Tf32 {
   using Stored = float;
   using Element = wmma::precision::tf32;
   static constexpr int STEP = 8;
-  template <class Fragment> DEVICE static void round(Fragment& fragment) {
+  template <class Fragment> DEVICE static void load(Fragment& fragment, const float* tile, unsigned stride) {
+    load_shared(fragment, tile, stride);
 #pragma unroll
     for (int i = 0; i < Fragment::num_elements; ++i) fragment.x[i] = wmma::__float_to_tf32(fragment.x[i]);
   }
@@ -32,8 +52,8 @@ struct Tf32;
 #endif
 
 // For a block of 2 * HEIGHT threads, in which each warp has 32 rows and half the columns of a tile.
-template <class Precision, int HEIGHT, int WIDTH, int STEPS, class Index, class Left, class Right, class Store>
-DEVICE void tensor_core_product(Extents<Index> size, Left left, Right right, Store store) {
+template <class Precision, int HEIGHT, int WIDTH, int STEPS, class Index, class Term, class Left, class Right, class Store>
+DEVICE void tensor_core_product(Extents<Index, Term> size, Left left, Right right, Store store) {
 #ifdef __CUDA_ARCH__
   using Stored = typename Precision::Stored;
   using Element = typename Precision::Element;
@@ -47,20 +67,16 @@ DEVICE void tensor_core_product(Extents<Index> size, Left left, Right right, Sto
     wmma::fragment<wmma::accumulator, 16, 16, STEP, float> sums[ROWS * COLUMNS];
 #pragma unroll
     for (int i = 0; i < ROWS * COLUMNS; ++i) wmma::fill_fragment(sums[i], 0.0f);
-    sweep<THREADS>(stages, size, at, Index(0), left, right, [&](const Tiles& tiles) {
+    sweep<THREADS>(stages, size, at, Term(0), left, right, [&](const Tiles& tiles) {
 #pragma unroll
       for (int k = 0; k < DEPTH; k += STEP) {
         wmma::fragment<wmma::matrix_a, 16, 16, STEP, Element, wmma::row_major> rows[ROWS];
         wmma::fragment<wmma::matrix_b, 16, 16, STEP, Element, wmma::row_major> column;
 #pragma unroll
-        for (int i = 0; i < ROWS; ++i) {
-          wmma::load_matrix_sync(rows[i], &tiles.a[top + 16 * i][k], sizeof tiles.a[0] / sizeof(Stored));
-          Precision::round(rows[i]);
-        }
+        for (int i = 0; i < ROWS; ++i) Precision::load(rows[i], &tiles.a[top + 16 * i][k], sizeof tiles.a[0] / sizeof(Stored));
 #pragma unroll
         for (int j = 0; j < COLUMNS; ++j) {
-          wmma::load_matrix_sync(column, &tiles.b[k][first + 16 * j], sizeof tiles.b[0] / sizeof(Stored));
-          Precision::round(column);
+          Precision::load(column, &tiles.b[k][first + 16 * j], sizeof tiles.b[0] / sizeof(Stored));
 #pragma unroll
           for (int i = 0; i < ROWS; ++i) wmma::mma_sync(sums[i * COLUMNS + j], rows[i], column, sums[i * COLUMNS + j]);
         }

@@ -4,7 +4,8 @@
 
 namespace ttf {
 
-template <class Index> struct Extents { Index batches, m, n, k; };
+// The main loop counts in its own type, which is narrow unless the sums have an unknown length.
+template <class Index, class Term> struct Extents { Index batches, m, n; Term k; };
 template <class Index> struct Corner { Index batch, m, n; };
 // The integers of an operand's address that do not depend on k.
 template <class Index, int COUNT> struct Hoisted { Index at[COUNT]; };
@@ -19,7 +20,8 @@ template <int VECTOR, class Hoist, class Read> DEVICE Operand<VECTOR, Hoist, Rea
 }
 
 // Calls `work(corner)` for each tile of the result that falls to this block.
-template <int HEIGHT, int WIDTH, class Index, class Work> DEVICE void for_tiles(Extents<Index> size, Work work) {
+template <int HEIGHT, int WIDTH, class Index, class Term, class Work>
+DEVICE void for_tiles(Extents<Index, Term> size, Work work) {
   const Index down = ceil_div(size.m, HEIGHT), across = ceil_div(size.n, WIDTH);
   for (Index tile = blockIdx.x; tile < size.batches * down * across; tile += gridDim.x) {
     work(Corner<Index>{tile / across / down, tile / across % down * HEIGHT, tile % across * WIDTH});
@@ -55,15 +57,16 @@ struct Share {
   }
 
   // Vectors go straight to the tile. Single elements wait in registers.
-  template <class Tile> DEVICE void start(Tile& tile, Index first, Index end) {
+  template <class Tile, class Term> DEVICE void start(Tile& tile, Term first, Term end) {
     if (is_idle()) return;
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
-      const Index k = first + (IS_LEFT ? column() : row(i));
+      const Term k = first + (IS_LEFT ? column() : row(i));
+      const bool is_inside = end % DEPTH == 0 || k < end;  // The first test is mostly made by the compiler.
       if constexpr (VECTOR == 1) {
-        values[i] = k < end ? source.read(hoisted[IS_LEFT * i], k) : T{};
+        values[i] = is_inside ? source.read(hoisted[IS_LEFT * i], k) : T{};
       } else {
-        source.read(hoisted[IS_LEFT * i], k < end ? k : 0, &tile[row(i)][column()], k < end);
+        source.read(hoisted[IS_LEFT * i], is_inside ? k : 0, &tile[row(i)][column()], is_inside);
       }
     }
   }
@@ -75,10 +78,10 @@ struct Share {
   }
 };
 
-// Steps along k from `first` to `size.k`. One stage fills while `multiply(stage)` works on the other.
-template <int THREADS, class T, int HEIGHT, int WIDTH, int DEPTH, int PADDING, class Index, int LEFT, class HoistLeft,
-          class ReadLeft, int RIGHT, class HoistRight, class ReadRight, class Multiply>
-DEVICE void sweep(Stage<T, HEIGHT, WIDTH, DEPTH, PADDING> (&stages)[2], Extents<Index> size, Corner<Index> at, Index first,
+// Steps along k from `first`, a multiple of DEPTH, to `size.k`. One stage fills while `multiply(stage)` works on the other.
+template <int THREADS, class T, int HEIGHT, int WIDTH, int DEPTH, int PADDING, class Index, class Term, int LEFT,
+          class HoistLeft, class ReadLeft, int RIGHT, class HoistRight, class ReadRight, class Multiply>
+DEVICE void sweep(Stage<T, HEIGHT, WIDTH, DEPTH, PADDING> (&stages)[2], Extents<Index, Term> size, Corner<Index> at, Term first,
                   Operand<LEFT, HoistLeft, ReadLeft> left, Operand<RIGHT, HoistRight, ReadRight> right, Multiply multiply) {
   if (first >= size.k) return;
   Share<true, HEIGHT, DEPTH, THREADS, T, Index, LEFT, HoistLeft, ReadLeft> a(left, at.batch, at.m, size.m);
@@ -86,7 +89,7 @@ DEVICE void sweep(Stage<T, HEIGHT, WIDTH, DEPTH, PADDING> (&stages)[2], Extents<
   a.start(stages[0].a, first, size.k), b.start(stages[0].b, first, size.k);
   int side = 0;
 #pragma unroll 1
-  for (Index k = first; k < size.k; k += DEPTH, side ^= 1) {
+  for (Term k = first; k < size.k; k += DEPTH, side ^= 1) {
     a.finish(stages[side].a), b.finish(stages[side].b);
     finish_copies();
     __syncthreads();
