@@ -158,3 +158,49 @@ def test_folding_around_onednn_gives_the_same_values(build, inputs, monkeypatch)
     monkeypatch.setattr(process, "uses_onednn", lambda: True)
     for got, want in zip(folded(build, *inputs), expected, strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("pinned", [None, "/GPU:0"])
+def test_tensorflow_is_kept_off_any_gpu(monkeypatch, pinned):
+    """There it would multiply in TF32. A node's own device wins over its caller's."""
+
+    @tf.function(input_signature=[tf.TensorSpec([1])], autograph=False)
+    def function(x):
+        with tf.device(pinned):
+            return x * x
+
+    concrete, places, session = type(function.get_concrete_function()), [], v1.Session
+    call = concrete._call_flat
+
+    def calling(*arguments):
+        places.append(context.context().device_spec.device_type)
+        return call(*arguments)
+
+    def opening(graph, config):
+        places.append(dict(config.device_count))
+        return session(graph=graph, config=config)
+
+    monkeypatch.setattr(concrete, "_call_flat", calling)
+    monkeypatch.setattr(v1, "Session", opening)
+    assert answer(function, X) == X * X
+    assert places == [{"GPU": 0} if pinned else "CPU"]
+
+
+def test_fallback_is_kept_off_any_gpu(monkeypatch):
+    @tf.function(input_signature=[tf.TensorSpec([1])], autograph=False)
+    def function(x):
+        with tf.device("/GPU:0"):
+            return tf.square(x)
+
+    model, places = ttf.compile(function, host_ops=["Square"]), []
+    concrete = type(function.get_concrete_function())
+    call = concrete._call_flat
+
+    def calling(self, *arguments, **options):
+        asked = {op.device for op in self.graph.get_operations() if "GPU" in op.device}
+        places.append((context.context().device_spec.device_type, asked))
+        return call(self, *arguments, **options)
+
+    monkeypatch.setattr(concrete, "_call_flat", calling)
+    assert model(X) == X * X
+    assert places == [("CPU", set())]

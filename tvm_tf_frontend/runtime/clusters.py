@@ -66,11 +66,16 @@ class Clusters:
         except self._tf.errors.OpError as error:
             raise RunError(_describe(error, cluster["nodes"])) from None
 
-    def _eagerly(self) -> Any:
-        """The caller may be building a graph, or have turned eager execution off."""
-        if self._tf.executing_eagerly():
-            return contextlib.nullcontext()
-        return self._tf.__internal__.eager_context.eager_mode()
+    @contextlib.contextmanager
+    def _eagerly(self) -> Iterator[None]:
+        """The caller may be building a graph, or have turned eager execution off.
+
+        On the CPU, where the values are: a GPU would give other answers, since it multiplies in TF32.
+        """
+        is_eager = self._tf.executing_eagerly()
+        mode = contextlib.nullcontext() if is_eager else self._tf.__internal__.eager_context.eager_mode()
+        with mode, self._tf.device("/CPU:0"):
+            yield
 
     @contextlib.contextmanager
     def _as_written(self) -> Iterator[None]:

@@ -41,7 +41,9 @@ def calling() -> Iterator[None]:
 def needs_adapting(graph_def: Any) -> bool:
     """Whether `calling` is not enough for the function that has this graph."""
     asks_for_xla = any(key in item.attr for item in _attributed(graph_def) for key in _ASKS_FOR_XLA)
-    return asks_for_xla or any(map(channels.is_first, _nodes(graph_def)))
+    # A node's own device wins over the caller's, and a GPU multiplies in TF32.
+    asks_for_gpu = any("GPU" in node.device.upper() for node in _nodes(graph_def))
+    return asks_for_xla or asks_for_gpu or any(map(channels.is_first, _nodes(graph_def)))
 
 
 def adapt(graph_def: Any) -> None:
