@@ -15,7 +15,8 @@ from .compiler.quantise import probing
 from .compiler.target import takes_arch
 from .errors import OptionWarning, UsageError
 from .runtime import threads as thread_pool
-from .runtime.model import Model
+from .runtime.machine import why_no_gpu
+from .runtime.model import Model, check_device
 
 Shapes = Mapping[str, Sequence[int | str | None]]
 TargetLike: TypeAlias = str | Mapping[str, Any] | tvm.target.Target
@@ -81,6 +82,7 @@ def build(
     *,
     arch: str | None = None,
     threads: int | None = None,
+    device: int = 0,
     winograd: bool = True,
     precision: str = "float32",
     fast_math: bool = False,
@@ -94,6 +96,7 @@ def build(
     params: weights to bind as constants. Those of `main` that are left out are fed like inputs.
     arch: an LLVM CPU name, or for CUDA one such as "sm_90".
     threads: how many to run on. By default, every core that the process may use.
+    device: the number of the GPU to run on, whose `arch` is then the default.
     winograd: allow the faster, slightly less accurate algorithm for 3x3 convolutions.
     precision: "int8" has a CPU multiply in integers. "float16" and "tf32" let a GPU use its tensor cores,
         and on a CPU "float16" means `weights="float16"`.
@@ -103,7 +106,7 @@ def build(
     keep_float: the nodes, or scopes such as a layer's name, that `precision` and `weights` leave alone.
     """
     choices = compiler.Options(winograd, precision, fast_math, weights, keep_float)  # type: ignore[arg-type]
-    return _Request(target, arch, threads, choices, calibration).build(mod, params)
+    return _Request(target, arch, threads, device, choices, calibration).build(mod, params)
 
 
 def compile(
@@ -112,6 +115,7 @@ def compile(
     *,
     arch: str | None = None,
     threads: int | None = None,
+    device: int = 0,
     winograd: bool = True,
     precision: str = "float32",
     fast_math: bool = False,
@@ -123,7 +127,7 @@ def compile(
     """`from_tensorflow`, then `build`. It takes the options of both."""
     # A mistake in these should not wait for the conversion.
     choices = compiler.Options(winograd, precision, fast_math, weights, keep_float)  # type: ignore[arg-type]
-    request = _Request(target, arch, threads, choices, calibration)
+    request = _Request(target, arch, threads, device, choices, calibration)
     compiler.prepare(request.target)
     return request.build(*from_tensorflow(graph, **options))
 
@@ -135,6 +139,12 @@ def supported_ops() -> set[str]:
     return rules.supported_ops()
 
 
+def _arch_of(device: int) -> str:
+    if not tvm.cuda(device).exist:
+        raise UsageError(f"There is no GPU {device} here. To compile for one elsewhere, name its arch.")
+    return "sm_" + tvm.cuda(device).compute_version.replace(".", "")
+
+
 class _Request:
     """The options of `build`, checked."""
 
@@ -143,10 +153,14 @@ class _Request:
         target: TargetLike,
         arch: str | None,
         threads: int | None,
+        device: int,
         choices: compiler.Options,
         calibration: probing.Samples | None,
     ) -> None:
-        self.target, self.threads = compiler.resolve_target(target, arch), threads
+        check_device(device, is_for_gpu=True)
+        if device and target == "cuda" and not arch and not why_no_gpu():
+            arch = _arch_of(device)
+        self.target, self.threads, self.device = compiler.resolve_target(target, arch), threads, device
         if (kind := self.target.kind.name) not in ("llvm", "cuda"):
             raise UsageError(
                 f"build compiles for 'llvm' and 'cuda', not {kind!r}. "
@@ -154,15 +168,16 @@ class _Request:
             )
         self.options, idle = choices.for_target(kind, is_calibrated=calibration is not None)
         thread_pool.resolve(threads)
+        check_device(device, kind == "cuda")
         is_calibrated = calibration is not None and self.options.precision == "int8"
         self.calibration = probing.checked(calibration) if is_calibrated else None
-        device = "a CPU" if kind == "llvm" else "a GPU"
+        where = "a CPU" if kind == "llvm" else "a GPU"
         for option in idle:
-            warnings.warn(f"{option} does nothing on {device}.", OptionWarning, 3)
+            warnings.warn(f"{option} does nothing on {where}.", OptionWarning, 3)
         if arch and not takes_arch(target, arch):
             warnings.warn(f"arch={arch!r} does nothing for this target.", OptionWarning, 3)
 
     def build(self, mod: tvm.IRModule, params: Mapping[str, Any] | None) -> Model:
         mod, interface = entry.bind(mod, params or {})
         library = compiler.compile_module(mod, interface, self.target, self.options, self.calibration)
-        return Model(library, self.threads)
+        return Model(library, self.threads, device=self.device)

@@ -14,6 +14,6 @@ def device():
 def counters(device):
     if device is None:
         pytest.skip("this needs the emulator's counters, and a real GPU is present")
-    device.launches = device.replays = device.uploads = device.downloads = 0
+    device.reset()
     yield device
-    device.most_blocks = 0
+    device.most_blocks = device.refuses_launches = 0

@@ -92,11 +92,10 @@ def test_threads_may_call_at_once(model):
 
 def test_a_fixed_model_replays_as_a_graph(model, counters):
     model(floats(6, 8), ROWS)
-    counters.launches = counters.replays = 0
+    counters.reset()
     model(floats(6, 8), ROWS)
     assert counters.replays == 1
-    # The first layer, the check and the gather read inputs, whose addresses the graph cannot rely on.
-    assert counters.launches <= 4
+    assert counters.launches <= 1  # The gather waits for the verdict on its indices.
 
 
 def test_a_failed_check_leaves_the_model_usable(model):
@@ -123,10 +122,23 @@ def test_a_loop_fills_a_list(loop, iterations):
     check(loop, recurrent, floats(iterations, 8))
 
 
-def test_a_counted_loop_reads_nothing_back(loop, counters):
-    loop(floats(30, 8))
-    assert counters.launches >= 30
-    assert counters.downloads == 1  # the result
+def test_a_counted_loop_is_replayed_and_waits_only_for_its_result(loop, counters):
+    check(loop, recurrent, floats(300, 8))
+    launches = counters.launches
+    check(loop, recurrent, floats(300, 8))
+    counters.reset()
+    check(loop, recurrent, floats(300, 8))
+    assert launches > 200
+    assert counters.launches + counters.replays <= 4
+    assert (counters.downloads, counters.waits, counters.graphs, counters.allocations) == (1, 1, 0, 0)
+
+
+def test_more_batches_than_there_are_graphs_for(loop, counters):
+    for length in [*range(4, 80), 4, 79, 79]:
+        steps = np.ones((length, 8), "float32")
+        result = loop(steps)
+    assert counters.graphs == 1
+    assert_same([result], [recurrent(steps).numpy()])
 
 
 def test_tensors_on_the_gpu_stay_there(loop, device):
@@ -217,14 +229,14 @@ def test_fallback_gets_copies_in_main_memory(device):
     assert_same([result.numpy() for result in results], [*map(np.asarray, numbers)])
 
 
-def test_a_loop_replays_the_fixed_part_of_its_body(counters):
+def test_a_loop_that_is_replayed_still_times_out(counters):
     @traced(tf.TensorSpec([6, 8]), tf.TensorSpec([], tf.int32))
     def function(x, count):
         return tf.while_loop(lambda i, _: i < count, lambda i, y: (i + 1, x + layers(y, 6)), (0, x))[1]
 
     model = ttf.compile(function, target="cuda")
-    check(model, function, floats(6, 8), np.int32(3))
-    assert counters.replays == 2
+    check(model, function, floats(6, 8), np.int32(200))
+    assert counters.replays >= 2
     with pytest.raises(ttf.RunError, match="timeout"):
         model.run({"x": floats(6, 8), "count": np.int32(2**31 - 1)}, timeout=0.05)
     check(model, function, floats(6, 8), np.int32(2))

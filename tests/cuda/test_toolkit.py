@@ -1,5 +1,6 @@
 """Building for a GPU that is not here."""
 
+import ctypes
 import os
 import re
 import subprocess
@@ -8,11 +9,13 @@ import sys
 import numpy as np
 import pytest
 from tvm.relax import op
+from tvm_ffi import libinfo
 
 import tvm_tf_frontend as ttf
 from tvm_tf_frontend.compiler import link
 from tvm_tf_frontend.compiler.cuda import toolkit
 from tvm_tf_frontend.runtime.machine import why_no_gpu
+from tvm_tf_frontend.runtime.native.streams import ExchangeApi
 
 from ..compiler.support import module
 from ..runtime.support import python
@@ -136,7 +139,10 @@ def test_a_library_exports_the_c_api_and_nothing_of_cudas(library):
     exported = set(output("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).split())
     declared = set(re.findall(r"^\w.* (ttf_\w+)\(", (link.RUNTIME / "ttf.h").read_text(), re.MULTILINE))
     assert {"ttf_open", "ttf_run"} < declared
-    assert {name for name in exported if not name.startswith("__tvm_ffi_")} == declared | {"ttf_cuda_copy"}
+    assert {name for name in exported if not name.startswith("__tvm_ffi_")} == declared | {
+        "ttf_cuda_copy",
+        "ttf_cuda_share",
+    }
     assert not any(name.startswith("__tvm_ffi_cuda") for name in exported)
 
 
@@ -150,15 +156,21 @@ def test_without_a_gpu_the_c_api_says_so(no_gpu, library):
     assert python(script, library).startswith("2 None There is no GPU here, or NVIDIA's driver is missing")
 
 
-def test_the_runtime_declares_cuda_as_its_header_does(nvcc):
-    ours = (link.RUNTIME / "cuda.c").read_text()
+def test_the_runtime_declares_cuda_as_its_header_does(nvcc, tmp_path):
+    ours = (link.RUNTIME / "cuda_api.h").read_text()
     values = dict(re.findall(r"CUDA_(\w+) = (\d+)", ours))
     names = {
         "NO_MEMORY": "cudaErrorMemoryAllocation",
         "STUB_DRIVER": "cudaErrorStubLibrary",
         "OLD_DRIVER": "cudaErrorInsufficientDriver",
         "NO_DEVICE": "cudaErrorNoDevice",
+        "NOT_STARTED": "cudaErrorInitializationError",
+        "OLD_GPU": "cudaErrorNoKernelImageForDevice",
         "ANY_DIRECTION": "cudaMemcpyDefault",
+        "RELAXED": "cudaStreamCaptureModeRelaxed",
+        "ON_DEVICE": "cudaMemoryTypeDevice",
+        "DEFAULT_STREAM": "(long)cudaStreamLegacy",
+        "THREADS_STREAM": "(long)cudaStreamPerThread",
     }
     fields = {
         "kernel": "func",
@@ -171,24 +183,35 @@ def test_the_runtime_declares_cuda_as_its_header_does(nvcc):
     facts = [f"{names[name]} == {value}" for name, value in values.items()]
     facts += [f"offsetof(KernelNode, {a}) == offsetof(cudaKernelNodeParams, {b})" for a, b in fields.items()]
     facts.append("sizeof(KernelNode) == sizeof(cudaKernelNodeParams)")
-    declarations = ours[ours.index("typedef") : ours.index("const DLDeviceType")]
+    facts.append("sizeof(ours::PointerFacts) == sizeof(cudaPointerAttributes)")
+    for a, b in {"kind": "type", "device": "device"}.items():
+        facts.append(f"offsetof(ours::PointerFacts, {a}) == offsetof(cudaPointerAttributes, {b})")
+    facts += [f"sizes((ours::{name}_t*)0) == sizes(::{name})" for name in re.findall(r"(cu\w+)_t\(", ours)]
+    facts.append(f"sizeof(DLPackExchangeAPI) == {ctypes.sizeof(ExchangeApi)}")
+    for a, b in {"earlier": "header.prev_api", "current_work_stream": "current_work_stream"}.items():
+        facts.append(f"offsetof(DLPackExchangeAPI, {b}) == {getattr(ExchangeApi, a).offset}")
+    declarations = ours[ours.index("typedef") :]
     facts += [f"sizes(ours::{name}) == sizes(::{name})" for name in re.findall(r"(cuda\w+)\(", declarations)]
     # `sizes` has a hexadecimal digit for the size of the result and of each parameter.
     source = f"""
         #include <stddef.h>
+        #include <stdio.h>
+        #include <cuda.h>
         #include <cuda_runtime_api.h>
+        #include <dlpack/dlpack.h>
         namespace ours {{ {declarations} }}
         using ours::KernelNode;
         template <class R, class... P> constexpr long sizes(R (*)(P...)) {{
           long digits = sizeof(R);
           return ((digits = 16 * digits + sizeof(P)), ...);
         }}
-        {"".join(f"static_assert({fact});" for fact in facts)}
+        int main() {{ {"".join(f'if (!({fact})) puts("{fact}");' for fact in facts)} }}
     """
-    headers = [f"-I{nvcc.runtime.parents[1] / 'include'}"]
-    command = ["g++", "-std=c++17", "-fsyntax-only", *headers, "-xc++", "-"]
+    headers = [f"-I{nvcc.runtime.parents[1] / 'include'}", f"-I{libinfo.find_dlpack_include_path()}"]
+    command = ["g++", "-std=c++17", "-O1", "-o", tmp_path / "facts", *headers, "-xc++", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert not output(tmp_path / "facts")
 
 
 def test_a_library_for_the_vm_loads_on_a_bare_runtime_with_nvidias_own_cudart(nvcc, tmp_path):

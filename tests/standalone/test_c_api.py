@@ -168,8 +168,9 @@ def test_the_runtime_is_under_100_kb(tmp_path):
     assert path.stat().st_size < 100_000
 
 
-def test_the_runtime_compiles_without_warnings(tmp_path):
-    names = [path.name for path in sorted(link.RUNTIME.glob("*.c")) if path.name != "cuda.c"]
+@pytest.mark.parametrize("other_device", ["cuda.c", "cpu.c"])
+def test_the_runtime_compiles_without_warnings(tmp_path, other_device):
+    names = [path.name for path in sorted(link.RUNTIME.glob("*.c")) if path.name != other_device]
     (tmp_path / "all.c").write_text("".join(f'#include "{name}"\n' for name in names))
     run("cc", "-std=gnu11", "-O1", *WARNINGS, f"-I{link.RUNTIME}", "-c", "all.c", cwd=tmp_path)
 

@@ -39,9 +39,9 @@ __all__ = ["LIBRARY", "Error", "LoadError", "Model", "RunError", "UsageError", "
 LIBRARY = os.path.join(os.path.dirname(__file__), "{_LIBRARY}")
 
 
-def load(*, threads: int | None = None, memory_limit: int | None = None) -> Model:
+def load(*, threads: int | None = None, memory_limit: int | None = None, device: int = 0) -> Model:
     """Each call gives a model with state of its own."""
-    return _model.load(LIBRARY, threads=threads, memory_limit=memory_limit)
+    return _model.load(LIBRARY, threads=threads, memory_limit=memory_limit, device=device)
 '''
 
 

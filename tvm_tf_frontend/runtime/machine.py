@@ -49,6 +49,9 @@ UNLISTED = frozenset(
 )
 _ARCHITECTURES = {"arm64": "aarch64", "amd64": "x86_64"}
 _CUDA_13 = 13000
+_CUDA_NOT_STARTED = 3
+FORKED = "CUDA cannot be used in a process that was forked after it had started. Spawn the process instead."
+ONLY_GPU_0 = "It was compiled by a release that uses only GPU 0. Compile it again."
 
 
 @dataclass(frozen=True)
@@ -121,7 +124,9 @@ def _why_no_driver() -> str | None:
     except OSError:
         return "there is no GPU here, or NVIDIA's driver is not installed"
     count, version = ctypes.c_int(), ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
+    if (code := driver.cuInit(0)) == _CUDA_NOT_STARTED:
+        return "NVIDIA's driver cannot start, as in a process that was forked after CUDA had started"
+    if code or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
         return "NVIDIA's driver finds no GPU here"
     if driver.cuDriverGetVersion(ctypes.byref(version)) or version.value < _CUDA_13:
         return f"NVIDIA's driver is for CUDA {version.value // 1000}, and CUDA 13 is needed"

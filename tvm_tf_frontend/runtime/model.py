@@ -132,11 +132,14 @@ class Model(Function):
     To call it is to call its first signature.
     """
 
-    def __init__(self, library: Library, threads: int | None = None, memory_limit: int | None = None) -> None:
-        self._settings = threads, memory_limit
+    def __init__(
+        self, library: Library, threads: int | None = None, memory_limit: int | None = None, device: int = 0
+    ) -> None:
+        check_device(device, library.manifest.machine.device != "cpu")
+        self._settings = threads, memory_limit, device
         self._threads = thread_pool.resolve(threads)
         limit = None if memory_limit is None else -int(-_positive("memory_limit", memory_limit) // 1)
-        engine = why_not_here(library.manifest) or _open(library, self._threads, limit)
+        engine = why_not_here(library.manifest) or _open(library, self._threads, limit, device)
         super().__init__(library.manifest.interface.all_signatures()[0], library, engine)
 
     @property
@@ -185,13 +188,18 @@ class Model(Function):
 
 
 def load(
-    path: str | os.PathLike[str], *, threads: int | None = None, memory_limit: int | None = None
+    path: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    memory_limit: int | None = None,
+    device: int = 0,
 ) -> Model:
     """Load what `Model.save` wrote. It is native code, so load only files that you trust.
 
     memory_limit: the most bytes of tensors that one call may hold. Past that, it ends with a RunError.
+    device: the number of the GPU that runs a model for CUDA.
     """
-    model = Model(Library.read(path), threads, memory_limit)
+    model = Model(Library.read(path), threads, memory_limit, device)
     if not model._runs_here:
         raise LoadError(f"{os.fspath(path)} cannot run here: {model._engine_or_reason}.")
     return model
@@ -201,13 +209,21 @@ def why_not_here(manifest: Manifest) -> str | None:
     return manifest.machine.why_not_here(manifest.is_native) or needs.why_not_here(manifest.interface.host)
 
 
-def _open(library: Library, threads: int, memory_limit: int | None) -> Engine | str:
+def check_device(device: Any, is_for_gpu: bool) -> None:
+    if isinstance(device, bool) or not isinstance(device, int) or not 0 <= device < 2**31:
+        raise UsageError(f"device must be the number of a GPU, such as 0, not {device!r}.")
+    if device and not is_for_gpu:
+        raise UsageError(f"device={device} chooses a GPU, and the model is for a CPU.")
+
+
+def _open(library: Library, threads: int, memory_limit: int | None, device: int) -> Engine | str:
     if not library.manifest.is_native:
-        return import_module(".vm.engine", __package__).VmEngine(library, threads, memory_limit)
+        return import_module(".vm.engine", __package__).VmEngine(library, threads, memory_limit, device)
     try:
-        return NativeEngine(library, threads, memory_limit)
+        return NativeEngine(library, threads, memory_limit, device)
     except LoadError as error:
-        return str(error)[0].lower() + str(error)[1:].removesuffix(".")
+        text = str(error).removesuffix(".")
+        return text if text[:2].isupper() else text[0].lower() + text[1:]
 
 
 def _positive(name: str, value: Any) -> float:

@@ -28,13 +28,22 @@ _serials = itertools.count()
 _latest = []
 
 
+COUNTERS = (
+    *("launches", "replays", "uploads", "downloads"),
+    *("allocations", "frees", "memory_queries", "waits", "graphs", "alterations"),
+)
+
+
 class Device(ctypes.Structure):
-    """Set `most_blocks` to shrink every grid. The fields after it count what has happened."""
+    """Set `count` for a second GPU, `most_blocks` to shrink grids, and `refuses_launches` for an old GPU."""
 
     _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in ("count", "most_blocks", "launches", "replays", "uploads", "downloads")
+        (name, ctypes.c_int64) for name in ("count", "most_blocks", *COUNTERS, "refuses_launches")
     )
+
+    def reset(self):
+        for name in COUNTERS:
+            setattr(self, name, 0)
 
 
 def _build(name, *arguments, source=None):
@@ -72,6 +81,17 @@ def runtime():
     return library
 
 
+@contextmanager
+def timing(seconds):
+    """Meanwhile, a kernel whose name has one of these keys in it takes so long. Others take a microsecond."""
+    for part, time in seconds.items():
+        runtime().emulator_set_time(part.encode(), ctypes.c_double(time))
+    try:
+        yield
+    finally:
+        runtime().emulator_set_time(None, ctypes.c_double())
+
+
 def is_loaded():
     return runtime.cache_info().currsize > 0
 
@@ -79,7 +99,7 @@ def is_loaded():
 def preamble():
     """Python that plugs the emulator into another process, for the model that was compiled last."""
     code, kernels = _latest
-    (path := Path(_folder.name, "latest.o")).write_bytes(code)
+    (path := Path(kernels).with_suffix(".o")).write_bytes(code)
     return (
         "import ctypes\n"
         f"runtime = ctypes.CDLL({runtime()._name!r}, ctypes.RTLD_GLOBAL)\n"
@@ -111,10 +131,25 @@ def _build_kernels(source):
     return _build(f"kernels{next(_serials)}.so", *flags, "-xc++", "-", source=text)
 
 
+# Goes round launch.cuh, whose launches reach CUDA only after their routine has returned.
+_NOTING = """
+#define ttf_launch noted_launch
+#include <launch.cuh>
+#undef ttf_launch
+extern "C" void emulator_note(const void*, void**);
+extern "C" int ttf_launch(const void*, unsigned, unsigned, void**, const unsigned*, int);
+extern "C" int noted_launch(const void* f, unsigned b, unsigned t, void** given, const unsigned* s, int n) {
+  return emulator_note(f, given), ttf_launch(f, b, t, given, s, n);
+}
+"""
+
+
 def _with_bounds(source):
     """Each routine first tells the emulator how large its tensors are."""
     head = "int32_t, TVMFFIAny*) {"
     assert head in source
+    if "#define TTF_FOR_VM" not in source:
+        source = source.replace("#include <launch.cuh>", _NOTING)
     declaration = 'extern "C" void emulator_bound(const void*, int);\n'
     return declaration + source.replace(
         head, "int32_t count, TVMFFIAny*) { emulator_bound(arguments, count);"

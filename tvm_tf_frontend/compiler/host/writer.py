@@ -1,9 +1,7 @@
 """A region as native host code: its loops, branches, checks and allocations, and the calls of its kernels."""
 
-import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -22,7 +20,7 @@ from ..cpu.tir import Value
 from ..ir import control, dims, graph
 from ..ir.control import Region
 from ..ir.graph import Constant, Effect, Input, Node
-from . import graphs, memory, packed
+from . import memory, packed
 from .frame import DATA, OWNER, SLOT_WORDS, HostFunction, Words, offset, pointer
 from .memory import memory_of, touched
 
@@ -30,7 +28,6 @@ from .memory import memory_of, touched
 _NO_KERNEL, _ITERATION_WORK = -1, 64
 # The runtime refuses this many bytes. More would not fit its argument.
 _TOO_LARGE = 1 << 62
-_CUDA = 2  # DLPack's number for the one device that has graphs
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,6 @@ class Shared:
     weights: memory.Weights
     # Each kernel's place in the manifest.
     numbers: Mapping[str, int]
-    graph_numbers: Iterator[int] = field(default_factory=itertools.count)
 
 
 def write(region: Region, steps: memory.Steps, shared: Shared) -> tirx.PrimFunc:
@@ -80,12 +76,10 @@ class _Writer:
         last_use = {value: step for step in [*steps, last] for value in touched(step)}
         own = dict.fromkeys(map(memory_of, owned))
         self._release([value for value in own if value not in last_use], own)
-        for run, is_graph in self._runs(region, steps):
-            with self._graph() if is_graph else nullcontext():
-                for step in run:
-                    dying = [value for value in touched(step) if last_use[value] is step]
-                    self._step(step, own, dying)
-                    self._release(dying, own)
+        for step in steps:
+            dying = [value for value in touched(step) if last_use[value] is step]
+            self._step(step, own, dying)
+            self._release(dying, own)
         self._yield(last, results, own)
 
     def _step(self, step: Step, own: dict[Hashable, None], dying: Sequence[Hashable]) -> None:
@@ -171,21 +165,6 @@ class _Writer:
         return spares
 
     # Kernels
-
-    def _runs(self, region: Region, steps: list[Step]) -> Iterable[tuple[list[Step], bool]]:
-        if self.shared.backend.device != _CUDA:
-            return [(steps, False)]
-        settled = [x.var for x in region.parameters if not isinstance(self._place(x), Words)]
-        return graphs.runs(steps, settled, self._fits_arena)
-
-    @contextmanager
-    def _graph(self) -> Iterator[None]:
-        """The launches inside run once. From then on the runtime replays them."""
-        code, number, must_launch = self.code, next(self.shared.graph_numbers), self.code.words(1)
-        code.check("ttf_begin_graph", code.call, must_launch, number)
-        with code.when(tirx.NE(must_launch(), int64(0))):
-            yield
-            code.check("ttf_end_graph", code.call, number)
 
     def _may_take_over(self, launch: Launch, own: dict[Hashable, None], dying: Sequence[Hashable]) -> bool:
         """Whether it starts a new block as a copy of one that the region is about to release."""

@@ -23,7 +23,7 @@ static void* load_library(const char* path, uint64_t inode) {
 }
 
 /* The library stays loaded, since outputs that outlive its model need its code. */
-static int open_other(ttf_model** model, const ttf_options* given) {
+static int open_other(ttf_model** model, const ttf_options* given, int device) {
   uint64_t inode;
   if (file_check(given->path, &inode)) return TTF_LOAD_ERROR;
   char* path = realpath(given->path, NULL); /* or dlopen would search for it */
@@ -33,19 +33,23 @@ static int open_other(ttf_model** model, const ttf_options* given) {
   int (*open_with)(ttf_model**, const ttf_options*) = library ? dlsym(library, "ttf_open_with") : NULL;
   if (!problem && !open_with) problem = "it is not a model with a C API";
   if (open_with == ttf_open_with) problem = "it has replaced a library that is loaded, so give it another name";
+  int (*open_on)(ttf_model**, const ttf_options*, int) = library ? dlsym(library, "ttf_open_on") : NULL;
+  if (!problem && device && !open_on) problem = "it was compiled by a release that uses only device 0";
   if (problem) return fail(NULL, TTF_LOAD_ERROR, "Cannot open %s: %s.", given->path, problem);
   ttf_options options = *given;
   if (!options.pool) options.pool = ttf_lend_pool();
-  return relay(dlsym(library, "ttf_error"), open_with(model, &options));
+  return relay(dlsym(library, "ttf_error"), device ? open_on(model, &options, device) : open_with(model, &options));
 }
 
-int ttf_open_with(ttf_model** model, const ttf_options* options) {
+int ttf_open_on(ttf_model** model, const ttf_options* options, int device) {
   if (!model) return no_model();
   *model = NULL;
   static const ttf_options defaults;
   if (!options) options = &defaults;
-  return options->path && !file_is(options->path) ? open_other(model, options) : model_open(model, options);
+  return (options->path && !file_is(options->path) ? open_other : model_open)(model, options, device);
 }
+
+int ttf_open_with(ttf_model** model, const ttf_options* options) { return ttf_open_on(model, options, 0); }
 
 int ttf_open(ttf_model** model, int threads) { return ttf_open_with(model, &(ttf_options){.threads = threads}); }
 
@@ -53,6 +57,27 @@ int ttf_call(const ttf_request* request) {
   if (!request || !request->model) return no_model();
   const Methods* methods = request->model->methods;
   return relay(methods->error, methods->call(request));
+}
+
+void* function_beside(const void* address, const char* name) {
+  Dl_info found;
+  void* library = dladdr(address, &found) ? dlopen(found.dli_fname, RTLD_NOW | RTLD_NOLOAD) : NULL;
+  void* function = library ? dlsym(library, name) : NULL;
+  if (library) dlclose(library);
+  return function;
+}
+
+/* Another release's table of methods cannot grow, so the model's library is asked by name. */
+static int call_other_on(const ttf_request* request, void* stream) {
+  const Methods* methods = request->model->methods;
+  int (*call_on)(const ttf_request*, void*) = function_beside(methods, "ttf_call_on");
+  if (!call_on) return fail(NULL, TTF_USAGE_ERROR, "The model was compiled by a release that takes no stream.");
+  return relay(methods->error, call_on(request, stream));
+}
+
+int ttf_call_on(const ttf_request* request, void* stream) {
+  if (!stream || !request || !request->model) return ttf_call(request);
+  return model_is_ours(request->model) ? model_call(request, stream) : call_other_on(request, stream);
 }
 
 int ttf_run(ttf_model* model, const char* signature, const DLTensor* inputs, int input_count,

@@ -15,14 +15,14 @@ static Call* call_new(ttf_model* model) {
   return call;
 }
 
-Call* call_begin(const ttf_request* request) {
+Call* call_begin(const ttf_request* request, void* stream) {
   ttf_model* model = request->model;
   lock();
   Call* call = model->idle;
   if (call) model->idle = call->next;
   unlock();
   if (!call && !(call = call_new(model))) return NULL;
-  call->request = request;
+  call->request = request, call->stream = stream;
   call->held = call->next_poll = call->work = 0;
   call->kernel = NO_KERNEL;
   call->fuel = request->profile ? 0 : WORK_BETWEEN_CHECKS;
@@ -31,6 +31,11 @@ Call* call_begin(const ttf_request* request) {
 }
 
 int call_end(Call* call) {
+  if (DEVICE != kDLCPU) {
+    /* Even after a failure, since queued kernels may be reading the caller's inputs. */
+    device_finish(call);
+    call_order_blocks(call);
+  }
   int status = call->status;
   if (status) {
     fail(NULL, status, "%s", call->message);
@@ -145,8 +150,6 @@ static int run_program(Call* call, int signature, const Value* arguments, Value*
   int status = ttf_program(call, signature, call->model->weights, arguments, results);
   this_lane = outer;
   for (int64_t k = 0; k < call->slot_count; k++) ttf_release(call, &call->slots[k]);
-  /* Even after a failure, since queued kernels may be reading the caller's inputs. */
-  if (device_finish(call)) return -1;
   if (status) return fail(call, TTF_RUN_ERROR, "A kernel failed on these inputs.");
   return (call->request->profile && time_kernel(call, NO_KERNEL)) || (is_late(call) && check_limits(call));
 }
@@ -157,13 +160,14 @@ static int export_outputs(Call* call, const Specs* specs, const Value* values) {
     DLDataType dtype = specs->specs[k].dtype;
     if (request->buffers && request->buffers[k]) {
       DLTensor view = tensor_view(values[k].owner, dtype);
+      view.device.device_id = call->model->device;
       if (tensor_check(call, &specs->specs[k], &view, "output")) return -1;
       if (device_copy(call, request->buffers[k], view.data, tensor_bytes(&view))) return -1;
     } else if (tensor_export(call, values[k].owner, dtype, true, &request->outputs[k])) {
       return -1;
     }
   }
-  return device_finish(call);
+  return DEVICE != kDLCPU && (device_finish(call) || (is_late(call) && check_limits(call)));
 }
 
 static int run(Call* call, int signature) {
@@ -179,15 +183,16 @@ static int run(Call* call, int signature) {
   return status;
 }
 
-int model_call(const ttf_request* request) {
+int model_call(const ttf_request* request, void* stream) {
   ttf_model* model = request->model;
-  Call* call = call_begin(request);
+  Call* call = call_begin(request, stream);
   if (!call) return out_of_memory(NULL);
   int signature = find_signature(call);
   if (signature < 0 || check_request(call, &model->signatures[signature])) return call_end(call);
   for (int k = 0; k < request->output_count; k++) request->outputs[k] = NULL;
-  if (model->variables.count && state_take_turn(call)) return call_end(call);
+  if (device_begin(call) || (model->variables.count && state_take_turn(call))) return call_end(call);
   if (run(call, signature)) {
+    device_finish(call); /* before another call can have the outputs' blocks or the state's */
     for (int k = 0; k < request->output_count; k++) {
       if (request->outputs[k]) request->outputs[k]->deleter(request->outputs[k]);
       request->outputs[k] = NULL;

@@ -8,16 +8,23 @@ enum { WORTH_HUGE_PAGES = 16 << 20 };
 
 const DLDeviceType DEVICE = kDLCPU;
 
-const char* device_open(void) { return NULL; }
+const char* device_open(int device) { return device ? "The model is compiled for a CPU, so its device must be 0." : NULL; }
 
-void* device_allocate(size_t bytes) {
+void* device_allocate(int device, size_t bytes) {
+  (void)device;
   void* memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) return NULL;
   if (bytes >= WORTH_HUGE_PAGES) madvise(memory, bytes, MADV_HUGEPAGE);
   return memory;
 }
 
-void device_free(void* memory, size_t bytes) { munmap(memory, bytes); }
+void device_free(int device, void* memory, size_t bytes) { (void)device, munmap(memory, bytes); }
+
+int device_begin(Call* call) { return (void)call, 0; }
+
+void* device_stream(const Call* call) { return (void)call, NULL; }
+
+void device_inherit(Call* call) { (void)call; }
 
 int device_copy(Call* call, void* target, const void* source, size_t bytes) {
   (void)call;

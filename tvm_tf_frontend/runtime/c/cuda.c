@@ -1,162 +1,269 @@
-/* GPU 0 as the device.
+/* A GPU as the device.
  *
- * All work goes to the default stream, which runs it in order. So a block may pass to another call while kernels that
- * use it are still queued, and calls need not take turns.
+ * All of a call's work goes to one stream, and is complete when the call ends. Launches are held back until something
+ * needs their results or there are many, so that a batch which recurs can be replayed as one graph.
  */
 #include "runtime.h"
 
+#include <dlfcn.h>
 #include <stdio.h>
 
-/* As much of CUDA's runtime as is used, so that no header of the toolkit is needed. A NULL stream is the default. */
-enum { CUDA_NO_MEMORY = 2, CUDA_STUB_DRIVER = 34, CUDA_OLD_DRIVER = 35, CUDA_NO_DEVICE = 100, CUDA_ANY_DIRECTION = 4 };
-typedef struct { unsigned x, y, z; } Dim3;
-typedef struct {
-  const void* kernel;
-  Dim3 grid, block;
-  unsigned shared_bytes;
-  void **arguments, **extra;
-} KernelNode;
+#include "cuda_api.h"
+#include "cuda_graphs.h"
 
-const char* cudaGetErrorString(int error);
-int cudaGetDeviceCount(int* count);
-int cudaGetDevice(int* device);
-int cudaSetDevice(int device);
-int cudaMalloc(void** memory, size_t bytes);
-int cudaFree(void* memory);
-int cudaMemcpy(void* target, const void* source, size_t bytes, int direction);
-int cudaStreamSynchronize(void* stream);
-int cudaLaunchKernel(const void* kernel, Dim3 grid, Dim3 block, void** arguments, size_t shared_bytes, void* stream);
-int cudaGraphCreate(void** graph, unsigned flags);
-int cudaGraphAddKernelNode(void** node, void* graph, void* const* after, size_t after_count, const KernelNode* launch);
-int cudaGraphInstantiate(void** executable, void* graph, unsigned long long flags);
-int cudaGraphLaunch(void* executable, void* stream);
-int cudaGraphDestroy(void* graph);
-int cudaGraphExecDestroy(void* executable);
+/* What is queued cannot be cancelled, so the host gets only so many kernels ahead: with a timeout, one batch. */
+enum { LONGEST_BATCH = 256, MOST_QUEUED = 16 * LONGEST_BATCH, TIMED_LAUNCHES = 4 };
+
+#define EXPORTED __attribute__((visibility("default")))
+#define FORKED "CUDA cannot be used in a process that was forked after it had started. Spawn the process instead."
 
 const DLDeviceType DEVICE = kDLCUDA;
 
-/* The thread may have chosen another GPU, through another library. It gets that one back. */
-#define ON_GPU_0(operation)                      \
-  ({                                             \
-    int chosen = 0, outcome = 0;                 \
-    cudaGetDevice(&chosen);                      \
-    if (chosen) outcome = cudaSetDevice(0);      \
-    if (!outcome) outcome = (operation);         \
-    if (chosen) cudaSetDevice(chosen);           \
-    outcome;                                     \
+typedef struct {
+  Batch batch;
+  Graph graphs[MOST_GRAPHS];
+  /* `queued` counts the kernels and copies since the last wait. */
+  int64_t call_number, queued;
+} Queue;
+
+static cuCtxGetCurrent_t* get_context;
+static cuCtxSetCurrent_t* set_context;
+/* The fork in which CUDA started, or 0. */
+static atomic_uint started_in;
+
+static bool is_forked(void) { return started_in && started_in != fork_count(); }
+
+/* What a thread had chosen. Its context is restored rather than its device's number, since a thread that has none
+ * reports GPU 0, and choosing that would make a context there. */
+typedef struct {
+  void* context;
+  int capture_mode;
+} Choices;
+
+/* Unless the mode is relaxed, to allocate, free or wait would fail while any thread captures a graph, and spoil it. */
+static int enter_gpu(Choices* before, int gpu) {
+  *before = (Choices){NULL, CUDA_RELAXED};
+  get_context(&before->context);
+  int code = cudaSetDevice(gpu);
+  if (!code) cudaThreadExchangeStreamCaptureMode(&before->capture_mode);
+  return code;
+}
+
+static int leave_gpu(Choices* before, int code) {
+  cudaThreadExchangeStreamCaptureMode(&before->capture_mode);
+  set_context(before->context);
+  return code;
+}
+
+#define ON_GPU(gpu, operation)                                               \
+  ({                                                                         \
+    Choices before;                                                          \
+    int entered = is_forked() ? CUDA_NOT_STARTED : enter_gpu(&before, gpu);  \
+    entered ? entered : leave_gpu(&before, operation);                       \
   })
 
 /* A kernel's fault shows in whichever operation next waits for the GPU. */
 static int check_cuda(Call* call, int code) {
+  if (!code) return 0;
   if (code == CUDA_NO_MEMORY) return out_of_memory(call);
-  return code ? fail(call, TTF_RUN_ERROR, "The GPU failed: %s (CUDA error %d).", cudaGetErrorString(code), code) : 0;
+  if (is_forked()) return fail(call, TTF_RUN_ERROR, FORKED);
+  return fail(call, TTF_RUN_ERROR, "The GPU failed: %s (CUDA error %d).", cudaGetErrorString(code), code);
 }
 
-const char* device_open(void) {
+static bool find_driver(void) {
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!driver) return false;
+  get_context = dlsym(driver, "cuCtxGetCurrent"), set_context = dlsym(driver, "cuCtxSetCurrent");
+  if (get_context && set_context) started_in = fork_count();
+  return started_in;
+}
+
+const char* device_open(int gpu) {
   static _Thread_local char problem[256];
+  if (is_forked()) return FORKED;
   int count, code = cudaGetDeviceCount(&count);
-  if (code == CUDA_STUB_DRIVER || code == CUDA_OLD_DRIVER || code == CUDA_NO_DEVICE) {
+  if (code == CUDA_STUB_DRIVER || code == CUDA_OLD_DRIVER || code == CUDA_NO_DEVICE ||
+      (!code && !started_in && !find_driver())) {
     return "There is no GPU here, or NVIDIA's driver is missing or older than CUDA 13 needs.";
   }
+  if (!code && gpu >= count) {
+    snprintf(problem, sizeof problem, "There is no GPU %d here: the last is GPU %d.", gpu, count - 1);
+    return problem;
+  }
   /* Freeing nothing makes the context, whose failure would otherwise pass for a lack of memory. */
-  if (!code && !(code = ON_GPU_0(cudaFree(NULL)))) return NULL;
-  snprintf(problem, sizeof problem, "The GPU cannot be used: %s (CUDA error %d).", cudaGetErrorString(code), code);
+  if (!code && !(code = ON_GPU(gpu, cudaFree(NULL)))) return NULL;
+  snprintf(problem, sizeof problem, "The GPU cannot be used: %s (CUDA error %d).%s", cudaGetErrorString(code), code,
+           code == CUDA_NOT_STARTED ? " " FORKED : "");
   return problem;
 }
 
 /* Aligned to 256 bytes. For no bytes CUDA would give NULL. */
-void* device_allocate(size_t bytes) {
+void* device_allocate(int gpu, size_t bytes) {
   void* memory;
-  return ON_GPU_0(cudaMalloc(&memory, bytes ? bytes : 1)) ? NULL : memory;
+  return ON_GPU(gpu, cudaMalloc(&memory, bytes ? bytes : 1)) ? NULL : memory;
 }
 
-void device_free(void* memory, size_t bytes) { (void)bytes, ON_GPU_0(cudaFree(memory)); }
+/* This waits for all that may still use the memory. */
+void device_free(int gpu, void* memory, size_t bytes) { (void)bytes, ON_GPU(gpu, cudaFree(memory)); }
 
-int device_copy(Call* call, void* target, const void* source, size_t bytes) {
-  return bytes ? check_cuda(call, ON_GPU_0(cudaMemcpy(target, source, bytes, CUDA_ANY_DIRECTION))) : 0;
+/* Streams */
+
+/* A value that is the same only for the same stream. */
+static void* stream_identity(void* stream) {
+  return stream == (void*)CUDA_DEFAULT_STREAM ? NULL : stream == (void*)CUDA_THREADS_STREAM ? ANY_STREAM : stream;
 }
 
-/* For a caller that has outputs on the GPU, and no CUDA runtime of its own. */
-__attribute__((visibility("default"))) int ttf_cuda_copy(void* target, const void* source, size_t bytes) {
-  return device_copy(NULL, target, source, bytes);
+void* device_stream(const Call* call) { return stream_identity(call->stream); }
+
+int device_begin(Call* call) {
+  if (is_forked()) return fail(call, TTF_RUN_ERROR, FORKED);
+  if (!call->queue && !(call->queue = calloc(1, sizeof(Queue)))) return out_of_memory(call);
+  ((Queue*)call->queue)->call_number++;
+  int is_capturing = 0;
+  if (!call->stream) return 0;
+  if (check_cuda(call, ON_GPU(call->model->device, cudaStreamIsCapturing(call->stream, &is_capturing)))) return -1;
+  return is_capturing ? fail(call, TTF_USAGE_ERROR, "A call waits for its stream, so it cannot be captured.") : 0;
 }
 
-/* Graphs. A run of launches is recorded node by node as it first runs. Capturing a stream instead would forbid other
- * threads some uses of CUDA meanwhile. Nodes hold addresses in the arena, so graphs belong to the arena's call. */
-
-typedef struct {
-  /* The graph being recorded, if any, and its last node. */
-  void *recording, *last;
-  int64_t count;
-  void* executables[];
-} Graphs;
-
-static void stop_recording(Graphs* graphs) {
-  if (!graphs || !graphs->recording) return;
-  cudaGraphDestroy(graphs->recording);
-  graphs->recording = graphs->last = NULL;
+static int launch_failed(Call* call, const char* routine, int code) {
+  if (code == CUDA_NO_MEMORY) return out_of_memory(call);
+  const char* too_old = "this GPU is older than the one that the model is compiled for, so compile it again here";
+  return fail(call, TTF_RUN_ERROR, "CUDA could not launch %s: %s.", routine ? routine : "a kernel",
+              code == CUDA_OLD_GPU ? too_old : cudaGetErrorString(code));
 }
 
-static Graphs* graphs_with(Call* call, int64_t number) {
-  Graphs* graphs = call->device;
-  int64_t count = graphs ? graphs->count : 0;
-  if (number < count) return graphs;
-  if (!(graphs = realloc(graphs, sizeof(Graphs) + (number + 1) * sizeof(void*)))) return NULL;
-  *graphs = (Graphs){.count = number + 1};
-  while (count <= number) graphs->executables[count++] = NULL;
-  return call->device = graphs;
+static int launch_batch(Call* call, Queue* queue) {
+  const Batch* batch = &queue->batch;
+  void* graph = call->request->profile ? NULL : graph_for(queue->graphs, batch, queue->call_number);
+  if (graph) return cudaGraphLaunch(graph, call->stream);
+  for (int k = 0; k < batch->count; k++) {
+    void* arguments[batch->launches[k].count + 1];
+    KernelNode node = batch_node(batch, k, arguments);
+    int code = cudaLaunchKernel(node.kernel, node.grid, node.block, arguments, 0, call->stream);
+    if (code) return launch_failed(call, batch->launches[k].routine, code), code;
+  }
+  return 0;
 }
 
-/* Replay a graph, or else set `must_launch`: host code then launches its kernels, and calls `ttf_end_graph`. */
-int ttf_begin_graph(Call* call, int64_t* must_launch, int64_t number) {
-  *must_launch = true;
-  if (call->request->profile) return 0;
-  Graphs* graphs = graphs_with(call, number);
-  if (!graphs) return out_of_memory(call);
-  if (!graphs->executables[number]) return check_cuda(call, ON_GPU_0(cudaGraphCreate(&graphs->recording, 0)));
-  *must_launch = false;
-  call->fuel = 0; /* A graph's kernels do not count their work. */
-  return check_cuda(call, ON_GPU_0(cudaGraphLaunch(graphs->executables[number], NULL)));
+/* Gives CUDA's error code. What a call that has failed still holds back is dropped. */
+static int flush_batch(Call* call) {
+  Queue* queue = call->queue;
+  if (!queue->batch.count) return 0;
+  int code = call->status ? 0 : ON_GPU(call->model->device, launch_batch(call, queue));
+  queue->queued += queue->batch.count;
+  queue->batch.count = queue->batch.word_count = 0;
+  return code;
 }
 
-int ttf_end_graph(Call* call, int64_t number) {
-  Graphs* graphs = call->device;
-  if (call->request->profile) return 0;
-  void* executable;
-  int code = ON_GPU_0(cudaGraphInstantiate(&executable, graphs->recording, 0));
-  if (!code) graphs->executables[number] = executable;
-  stop_recording(graphs);
-  return check_cuda(call, code);
+void device_inherit(Call* call) { ((Queue*)call->queue)->queued++; }
+
+int device_finish(Call* call) {
+  Queue* queue = call->queue;
+  if (!queue) return 0;
+  int status = check_cuda(call, flush_batch(call));
+  if (!queue->queued) return status;
+  queue->queued = 0;
+  call->fuel = 0; /* Time has passed that no count of work shows. */
+  return check_cuda(call, ON_GPU(call->model->device, cudaStreamSynchronize(call->stream))) || status;
+}
+
+static int clear_graphs(Graph* graphs) {
+  for (int k = 0; k < MOST_GRAPHS; k++) graph_clear(&graphs[k]);
+  return 0;
 }
 
 void device_forget(Call* call) {
-  Graphs* graphs = call->device;
-  for (int64_t k = 0; graphs && k < graphs->count; k++) {
-    if (graphs->executables[k]) cudaGraphExecDestroy(graphs->executables[k]);
+  Queue* queue = call->queue;
+  if (!queue) return;
+  ON_GPU(call->model->device, clear_graphs(queue->graphs));
+  for (int k = 0; k < MOST_GRAPHS; k++) batch_free(&queue->graphs[k].batch), free(queue->graphs[k].nodes);
+  batch_free(&queue->batch);
+  free(queue);
+}
+
+/* Copies */
+
+static int gpu_of(const void* pointer, int otherwise) {
+  PointerFacts facts;
+  bool is_known = !is_forked() && !cudaPointerGetAttributes(&facts, pointer) && facts.kind == CUDA_ON_DEVICE;
+  return is_known ? facts.device : otherwise;
+}
+
+static int copy_and_wait(void* target, const void* source, size_t bytes) {
+  int code = cudaMemcpyAsync(target, source, bytes, CUDA_ANY_DIRECTION, NULL);
+  return code ? code : cudaStreamSynchronize(NULL);
+}
+
+int device_copy(Call* call, void* target, const void* source, size_t bytes) {
+  if (!bytes) return 0;
+  if (!call) return check_cuda(NULL, ON_GPU(gpu_of(target, gpu_of(source, 0)), copy_and_wait(target, source, bytes)));
+  if (check_cuda(call, flush_batch(call))) return -1;
+  ((Queue*)call->queue)->queued++;
+  int gpu = call->model->device;
+  return check_cuda(call, ON_GPU(gpu, cudaMemcpyAsync(target, source, bytes, CUDA_ANY_DIRECTION, call->stream)));
+}
+
+/* For a caller that has outputs on the GPU, and no CUDA runtime of its own. */
+EXPORTED int ttf_cuda_copy(void* target, const void* source, size_t bytes) {
+  /* The output may be another library's. */
+  if (!started_in && !find_driver()) return fail(NULL, TTF_RUN_ERROR, "NVIDIA's driver is missing.");
+  return device_copy(NULL, target, source, bytes);
+}
+
+/* For a caller that may free an output while work on another stream than its call's still uses it. */
+EXPORTED void ttf_cuda_share(DLManagedTensorVersioned* output, void* stream) {
+  if (!output) return;
+  if (!output_is_ours(output)) {
+    void (*share)(DLManagedTensorVersioned*, void*) = function_beside(output->deleter, "ttf_cuda_share");
+    if (share && share != ttf_cuda_share) share(output, stream);
+    return;
   }
-  free(graphs);
-  call->device = NULL;
+  Object* block = output_block(output);
+  if (block && block->stream != stream_identity(stream)) block->stream = ANY_STREAM;
 }
 
-/* A call that failed may have left a graph half recorded. */
-int device_finish(Call* call) {
-  stop_recording(call->device);
-  return check_cuda(call, ON_GPU_0(cudaStreamSynchronize(NULL)));
+/* What launch.cuh calls. The first two give CUDA's error code. */
+
+int ttf_launch(const void* kernel, unsigned blocks, unsigned threads, void** arguments, const unsigned* sizes, int count) {
+  Launch launch = {.kernel = kernel, .blocks = blocks, .threads = threads, .sizes = sizes, .count = count};
+  return batch_add(&((Queue*)this_lane->call->queue)->batch, launch, arguments) ? 0 : CUDA_NO_MEMORY;
 }
 
-/* What launch.cuh calls */
-
-static int launch_and_record(Graphs* graphs, const KernelNode* launch) {
-  int code = cudaLaunchKernel(launch->kernel, launch->grid, launch->block, launch->arguments, 0, NULL);
-  if (code || !graphs || !graphs->recording) return code;
-  void* before = graphs->last;
-  return cudaGraphAddKernelNode(&graphs->last, graphs->recording, before ? &before : NULL, before != NULL, launch);
+static int time_launches(const KernelNode* node, void* stream, double* seconds) {
+  void *start = NULL, *end = NULL;
+  float milliseconds = 0;
+  int code = cudaEventCreate(&start);
+  if (!code) code = cudaEventCreate(&end);
+  for (int k = 0; k <= TIMED_LAUNCHES && !code; k++) {
+    code = cudaLaunchKernel(node->kernel, node->grid, node->block, node->arguments, 0, stream);
+    if (!code && !k) code = cudaEventRecord(start, stream); /* The first loads the code and fills the caches. */
+  }
+  if (!code) code = cudaEventRecord(end, stream);
+  if (!code) code = cudaStreamSynchronize(stream);
+  if (!code) code = cudaEventElapsedTime(&milliseconds, start, end);
+  if (start) cudaEventDestroy(start);
+  if (end) cudaEventDestroy(end);
+  *seconds = milliseconds / 1e3 / TIMED_LAUNCHES;
+  return code;
 }
 
-/* Gives CUDA's error code. */
-int ttf_launch(const void* kernel, unsigned blocks, unsigned threads, void** arguments) {
-  KernelNode launch = {kernel, {blocks, 1, 1}, {threads, 1, 1}, 0, arguments, NULL};
-  return ON_GPU_0(launch_and_record(this_lane->call->device, &launch));
+int ttf_time_launch(const void* kernel, unsigned blocks, unsigned threads, void** arguments, double* seconds) {
+  Call* call = this_lane->call;
+  KernelNode node = {kernel, {blocks, 1, 1}, {threads, 1, 1}, 0, arguments, NULL};
+  int code = flush_batch(call);
+  ((Queue*)call->queue)->queued++;
+  *seconds = 0;
+  return code ? code : ON_GPU(call->model->device, time_launches(&node, call->stream, seconds));
 }
 
-void ttf_launch_failed(const char* message) { fail(this_lane->call, TTF_RUN_ERROR, "%s", message); }
+/* After a routine's launches, with the first error among them. */
+int ttf_end_routine(const char* name, int code) {
+  Call* call = this_lane->call;
+  Queue* queue = call->queue;
+  Batch* batch = &queue->batch;
+  if (code) return launch_failed(call, name, code), -1;
+  for (int k = batch->count; k-- && !batch->launches[k].routine;) batch->launches[k].routine = name;
+  if (batch->count < LONGEST_BATCH) return 0;
+  bool must_wait = call->deadline || queue->queued + batch->count >= MOST_QUEUED;
+  return (must_wait ? device_finish(call) : check_cuda(call, flush_batch(call))) ? -1 : 0;
+}

@@ -46,7 +46,7 @@ int ttf_run_cluster(Call* call, Value* result, int64_t cluster, const Value* arg
     inputs[k] = strings[k] ? strings[k]->dl_tensor : tensor_view(boxed, (DLDataType){0});
     if (feed) status = status || download(call, &inputs[k], feed, &copies[k]), feed = json_next(feed);
   }
-  status = status || call_tensorflow(call, result, cluster, inputs, count);
+  status = device_finish(call) || status || call_tensorflow(call, result, cluster, inputs, count);
   for (int k = 0; k < count; k++) {
     free(copies[k]);
     if (strings[k]) strings[k]->deleter(strings[k]);

@@ -7,18 +7,22 @@
  *
  * Free blocks are kept for later calls. Small ones stay with the call and need no lock. Large ones are pooled in the
  * model's heap, since an output takes its block along and returns it on any thread.
+ *
+ * On a GPU, queued work may still use a free block. So a call keeps all of its own, and the heap has only those of
+ * outputs, each for later calls on the stream that may still be reading it.
  */
 #include "runtime.h"
 
 #include <inttypes.h>
 
-enum { POOLED_CLASS = 18, SMALLEST_CLASS = 7 };
+enum { POOLED_CLASS = 18, SMALLEST_CLASS = 7, MOST_STREAMS = 8 };
 _Static_assert(sizeof(Object) <= ALIGNMENT, "a small block's data follows its header");
 
 struct Heap {
   Object* free[SIZE_CLASSES];
   /* The blocks that callers hold, and the most outputs of a call. */
   int64_t lent, most_outputs;
+  int device;
   bool is_closed;
 };
 
@@ -43,30 +47,35 @@ static Object* pop(Object** chain) {
   return object;
 }
 
-static void free_chain(Object* chain) {
+static void free_chain(int device, Object* chain) {
   for (Object* object; (object = pop(&chain)); free(object)) {
-    if (object->is_pooled) device_free(object->data, class_bytes(object->size_class));
+    if (object->is_pooled) device_free(device, object->data, class_bytes(object->size_class));
   }
 }
 
 /* The model's heap */
 
-Heap* heap_open(void) { return calloc(1, sizeof(Heap)); }
+Heap* heap_open(int device) {
+  Heap* heap = calloc(1, sizeof(Heap));
+  if (heap) heap->device = device;
+  return heap;
+}
 
-static Object* take_classes(Heap* heap, int first, int beyond) {
+static Object* take_classes(Object** free, int first, int beyond) {
   Object* taken = NULL;
   for (int size_class = first; size_class < beyond; size_class++) {
-    for (Object* object; (object = pop(&heap->free[size_class]));) push(&taken, object);
+    for (Object* object; (object = pop(&free[size_class]));) push(&taken, object);
   }
   return taken;
 }
 
 /* Takes the lock over from its caller. The last to use a closed heap frees it. */
 static void unlock_and_tidy(Heap* heap) {
-  Object* needless = heap->is_closed ? take_classes(heap, 0, SIZE_CLASSES) : NULL;
+  Object* needless = heap->is_closed ? take_classes(heap->free, 0, SIZE_CLASSES) : NULL;
   bool is_last = heap->is_closed && !heap->lent;
+  int device = heap->device;
   unlock();
-  free_chain(needless);
+  free_chain(device, needless);
   if (is_last) free(heap);
 }
 
@@ -92,25 +101,76 @@ void heap_take_back(Heap* heap, Object* object) {
   bool is_spare = heap->lent < 2 * heap->most_outputs || !heap->free[object->size_class];
   /* Only a GPU lends small blocks, and to free one there is to wait for the GPU. */
   is_spare |= object->size_class < POOLED_CLASS;
+  is_spare &= object->stream != ANY_STREAM;
+  int device = heap->device;
   if (is_spare) push(&heap->free[object->size_class], object);
   unlock_and_tidy(heap);
   if (is_spare) return;
   object->next = NULL;
-  free_chain(object);
+  free_chain(device, object);
 }
 
-static Object* pooled_block(Heap* heap, int size_class) {
-  lock();
-  Object* object = pop(&heap->free[size_class]);
-  /* A value that grows would otherwise leave a block of every smaller size behind. */
-  Object* smaller = object ? NULL : take_classes(heap, POOLED_CLASS, size_class);
-  unlock();
-  free_chain(smaller);
-  if (object || !(object = malloc(sizeof(Object)))) return object;
-  *object = (Object){.data = device_allocate(class_bytes(size_class)), .size_class = size_class, .is_pooled = true};
+static Object* new_block(int device, int size_class) {
+  Object* object = malloc(sizeof(Object));
+  if (!object) return NULL;
+  *object = (Object){.data = device_allocate(device, class_bytes(size_class)), .size_class = size_class, .is_pooled = true};
   if (object->data) return object;
   free(object);
   return NULL;
+}
+
+static Object* pooled_block(Heap* heap, int size_class, void* stream) {
+  lock();
+  Object** link = &heap->free[size_class];
+  int64_t passed = 0;
+  for (; *link && (*link)->stream != stream; passed++) link = &(*link)->next;
+  Object* object = pop(link);
+  /* A value that grows would otherwise leave a block of every smaller size behind, and so would streams that end. */
+  Object* smaller = object ? NULL : take_classes(heap->free, POOLED_CLASS, size_class);
+  bool is_crowded = !object && passed > MOST_STREAMS * heap->most_outputs;
+  Object* others = is_crowded ? take_classes(heap->free, size_class, size_class + 1) : NULL;
+  unlock();
+  if (object) return object;
+  free_chain(heap->device, smaller), free_chain(heap->device, others);
+  return new_block(heap->device, size_class);
+}
+
+/* A GPU's blocks */
+
+static Object* gpu_block(Call* call, int size_class) {
+  Object* object = pop(&call->free_on_gpu[size_class]);
+  if (object) return object;
+  Object* smaller = take_classes(call->free_on_gpu, POOLED_CLASS, size_class);
+  bool has_failed = smaller && device_finish(call);
+  free_chain(call->model->device, smaller);
+  if (!has_failed && (object = new_block(call->model->device, size_class))) object->serial = call->blocks_made++;
+  return object;
+}
+
+Object* block_exchange(Call* call, Object* block) {
+  Object* lent = pooled_block(call->model->heap, block->size_class, device_stream(call));
+  if (!lent) return NULL;
+  char* data = lent->data;
+  lent->data = block->data, lent->stream = device_stream(call), block->data = data;
+  push(&call->free_on_gpu[block->size_class], block);
+  device_inherit(call);
+  return lent;
+}
+
+/* A merge sort. */
+static Object* by_serial(Object* chain) {
+  if (!chain || !chain->next) return chain;
+  Object *halves[2] = {NULL, NULL}, **end = &chain;
+  for (int k = 0; chain; k ^= 1) push(&halves[k], pop(&chain));
+  Object *a = by_serial(halves[0]), *b = by_serial(halves[1]);
+  for (; a && b; end = &(*end)->next) *end = pop(a->serial < b->serial ? &a : &b);
+  *end = a ? a : b;
+  return chain;
+}
+
+/* So that the next call gives each tensor the same address, and can replay this one's launches. */
+void call_order_blocks(Call* call) {
+  for (int k = 0; k < SIZE_CLASSES; k++) call->free_on_gpu[k] = by_serial(call->free_on_gpu[k]);
 }
 
 /* Blocks */
@@ -134,7 +194,9 @@ Object* object_new(Call* call, Kind kind, int64_t bytes) {
   if (may_hold(call, bytes)) return NULL;
   int size_class = class_of(bytes);
   bool is_pooled = kind == TENSOR && (size_class >= POOLED_CLASS || DEVICE != kDLCPU);
-  Object* object = is_pooled ? pooled_block(call->model->heap, size_class) : own_block(call, size_class);
+  Object* object = !is_pooled         ? own_block(call, size_class)
+                   : DEVICE == kDLCPU ? pooled_block(call->model->heap, size_class, NULL)
+                                      : gpu_block(call, size_class);
   if (!object) {
     out_of_memory(call);
     return NULL;
@@ -160,6 +222,7 @@ int ttf_take_over(Call* call, Value* result, Value* source, int64_t bytes) {
 void object_recycle(Call* call, Object* object) {
   call->held -= object->bytes;
   if (!object->is_pooled) return push(&call->free[object->size_class], object);
+  if (DEVICE != kDLCPU) return push(&call->free_on_gpu[object->size_class], object);
   lock();
   push(&call->model->heap->free[object->size_class], object);
   unlock();
@@ -182,8 +245,7 @@ Value* ttf_frame(Call* call, int64_t word_count, int64_t slot_count) {
 }
 
 static void free_arena(Call* call) {
-  device_forget(call);
-  if (call->arena) device_free(call->arena, call->arena_bytes);
+  if (call->arena) device_free(call->model->device, call->arena, call->arena_bytes);
   call->arena = NULL, call->arena_bytes = 0;
 }
 
@@ -193,7 +255,7 @@ char* ttf_arena(Call* call, int64_t bytes) {
   if (call->arena && (size_t)bytes <= call->arena_bytes) return call->arena;
   free_arena(call);
   call->arena_bytes = bytes + ALIGNMENT;
-  if (!(call->arena = device_allocate(call->arena_bytes))) out_of_memory(call);
+  if (!(call->arena = device_allocate(call->model->device, call->arena_bytes))) out_of_memory(call);
   return call->arena;
 }
 
@@ -235,7 +297,9 @@ void call_reset_scratch(Call* call) {
 }
 
 void call_free_memory(Call* call) {
-  for (int size_class = 0; size_class < SIZE_CLASSES; size_class++) free_chain(call->free[size_class]);
+  device_forget(call);
+  free_chain(call->model->device, take_classes(call->free, 0, SIZE_CLASSES));
+  free_chain(call->model->device, take_classes(call->free_on_gpu, 0, SIZE_CLASSES));
   for (int lane = 0; lane < call->model->options.threads; lane++) {
     for (Scratch *scratch = call->lanes[lane].scratch, *next; scratch; scratch = next) {
       next = scratch->next;

@@ -21,7 +21,7 @@ static void model_close(ttf_model* model) {
     specs_free(&model->signatures[k].outputs);
   }
   specs_free(&model->variables);
-  for (int k = 0; DEVICE != kDLCPU && k < model->weight_count; k++) device_free((void*)model->weights[k], 0);
+  for (int k = 0; DEVICE != kDLCPU && k < model->weight_count; k++) device_free(model->device, (void*)model->weights[k], 0);
   if (model->heap) heap_close(model->heap);
   if (!model->options.manifest) free((void*)model->manifest);
   free(model->feeds);
@@ -32,7 +32,11 @@ static void model_close(ttf_model* model) {
   open_count--;
 }
 
-static const Methods METHODS = {model_call, last_error, model_close, model_manifest, state_get, state_set, state_reset};
+static int call_plainly(const ttf_request* request) { return model_call(request, NULL); }
+
+static const Methods METHODS = {call_plainly, last_error, model_close, model_manifest, state_get, state_set, state_reset};
+
+bool model_is_ours(const ttf_model* model) { return model->methods == &METHODS; }
 
 /* Every weight is a vector of bytes. */
 static int read_weights(ttf_model* model, const char* base) {
@@ -41,7 +45,7 @@ static int read_weights(ttf_model* model, const char* base) {
   for (Json entry = json_first(table); entry; entry = json_next(entry)) {
     const void* source = base ? base + atoll(json_field(entry, "offset")) : model->options.weights[model->weight_count];
     size_t bytes = atoll(json_first(json_field(entry, "shape")));
-    const void* weight = DEVICE == kDLCPU ? source : device_allocate(bytes);
+    const void* weight = DEVICE == kDLCPU ? source : device_allocate(model->device, bytes);
     if (!weight) return out_of_memory(NULL);
     model->weights[model->weight_count++] = weight;
     if (weight != source && device_copy(NULL, (void*)weight, source, bytes)) return TTF_LOAD_ERROR;
@@ -70,16 +74,17 @@ static int read_model(ttf_model* model) {
   const char *base = NULL, *problem;
   int status = model->manifest ? 0 : file_read(&model->manifest, &base);
   if (status || (status = check_features(json_field(json_field(model->manifest, "machine"), "features")))) return status;
-  if ((problem = device_open())) return fail(NULL, TTF_LOAD_ERROR, "%s", problem);
-  if (!read_interface(model) || !(model->heap = heap_open())) return out_of_memory(NULL);
+  if ((problem = device_open(model->device))) return fail(NULL, TTF_LOAD_ERROR, "%s", problem);
+  if (!read_interface(model) || !(model->heap = heap_open(model->device))) return out_of_memory(NULL);
   return read_weights(model, base);
 }
 
-int model_open(ttf_model** result, const ttf_options* options) {
+int model_open(ttf_model** result, const ttf_options* options, int device) {
+  if (device < 0) return fail(NULL, TTF_USAGE_ERROR, "device must not be negative.");
   if (options->threads < 0) return fail(NULL, TTF_USAGE_ERROR, "threads must not be negative.");
   ttf_model* model = malloc(sizeof(ttf_model));
   if (!model) return out_of_memory(NULL);
-  *model = (ttf_model){.methods = &METHODS, .options = *options, .manifest = options->manifest};
+  *model = (ttf_model){.methods = &METHODS, .options = *options, .device = device, .manifest = options->manifest};
   open_count++;
   const ttf_pool* own_pool = pool_open();
   if (!options->pool) model->options.pool = own_pool;

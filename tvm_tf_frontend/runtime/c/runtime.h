@@ -30,7 +30,14 @@ typedef struct Object {
   bool is_output;
   /* A record's data is its numbers and then its values. */
   int number_count, value_count;
+  /* On a GPU: a block's place among its call's, or the stream on which an output's may still be in use. */
+  union {
+    int64_t serial;
+    void* stream;
+  };
 } Object;
+
+#define ANY_STREAM ((void*)-1)
 
 /* A tensor's elements or an object's data, and a reference to its owner. Inputs and weights have none. */
 typedef struct {
@@ -38,16 +45,19 @@ typedef struct {
   char* data;
 } Value;
 
-Heap* heap_open(void);
+Heap* heap_open(int device);
 void heap_close(Heap* heap);
 Object* object_new(Call* call, Kind kind, int64_t bytes);
 void object_recycle(Call* call, Object* object);
 /* Take a pooled tensor out of its call, and give it back from any thread. */
 Heap* heap_lend(Call* call);
+/* On a GPU: an output's block with this one's elements. The call's own block gets other memory. */
+Object* block_exchange(Call* call, Object* block);
 void heap_take_back(Heap* heap, Object* object);
 int may_hold(Call* call, int64_t bytes);
 void call_free_memory(Call* call);
 void call_reset_scratch(Call* call);
+void call_order_blocks(Call* call);
 
 int ttf_allocate(Call* call, Value* result, int64_t bytes);
 int ttf_take_over(Call* call, Value* result, Value* source, int64_t bytes);
@@ -63,10 +73,17 @@ static inline Value* values_of(const Object* record) { return (Value*)(numbers_o
 
 extern const DLDeviceType DEVICE;
 /* A message if it cannot be used, or else NULL. */
-const char* device_open(void);
-void* device_allocate(size_t bytes);
-void device_free(void* memory, size_t bytes);
-/* Between the device and main memory in any direction, after all earlier work. */
+const char* device_open(int device);
+void* device_allocate(int device, size_t bytes);
+void device_free(int device, void* memory, size_t bytes);
+/* Before a call copies or launches anything. */
+int device_begin(Call* call);
+/* The call's stream, to compare with a block's. */
+void* device_stream(const Call* call);
+/* Have the call's next wait cover what others have queued on its stream. */
+void device_inherit(Call* call);
+/* Between the device and main memory in any direction, after the call's earlier work. It is complete after
+ * `device_finish`, or with no call at once. Main memory that is not pinned has been read when it returns. */
 int device_copy(Call* call, void* target, const void* source, size_t bytes);
 int device_finish(Call* call);
 void device_forget(Call* call);
@@ -125,6 +142,9 @@ int tensor_keep(Call* call, Object* boxed, DLDataType dtype);
 DLTensor tensor_view(const Object* boxed, DLDataType dtype);
 int64_t tensor_bytes(const DLTensor* tensor);
 int tensor_export(Call* call, Object* boxed, DLDataType dtype, bool may_take, DLManagedTensorVersioned** result);
+bool output_is_ours(const DLManagedTensorVersioned* managed);
+/* NULL unless it has a pooled block. */
+Object* output_block(DLManagedTensorVersioned* managed);
 
 /* Strings (strings.c). They are boxed as a record of two tensors: int64 spans, and the heap of their bytes. */
 
@@ -159,6 +179,7 @@ typedef struct {
 struct ttf_model {
   const Methods* methods;
   ttf_options options;
+  int device;
   Json manifest;
   const void** weights;
   int weight_count, signature_count;
@@ -200,7 +221,10 @@ struct Call {
   size_t frame_bytes, arena_bytes;
   Value* slots;
   int64_t slot_count;
-  void* device;
+  /* On a GPU: the stream, the work for it, and the free blocks of tensors, which that work may still use. */
+  void *stream, *queue;
+  Object* free_on_gpu[SIZE_CLASSES];
+  int64_t blocks_made;
 
   /* That of the running kernel, if it is much. */
   int64_t work;
@@ -223,12 +247,15 @@ int out_of_memory(Call* call);
 const char* last_error(void);
 
 extern _Thread_local Lane* this_lane;
-Call* call_begin(const ttf_request* request);
+Call* call_begin(const ttf_request* request, void* stream);
 int call_end(Call* call);
 bool is_late(const Call* call);
 int check_limits(Call* call);
-int model_open(ttf_model** result, const ttf_options* options);
-int model_call(const ttf_request* request);
+int model_open(ttf_model** result, const ttf_options* options, int device);
+/* What the library that holds this address exports under a name, or NULL. */
+void* function_beside(const void* address, const char* name);
+bool model_is_ours(const ttf_model* model);
+int model_call(const ttf_request* request, void* stream);
 
 bool feeds_read(ttf_model* model, Json clusters);
 
@@ -240,7 +267,7 @@ int state_get(ttf_model* model, const char* name, DLManagedTensorVersioned** val
 int state_set(ttf_model* model, const char* name, const DLTensor* value);
 int state_reset(ttf_model* model);
 int variable_get(ttf_model* model, int index, DLManagedTensorVersioned** value);
-int variable_set(ttf_model* model, int index, const DLTensor* value);
+int variable_set(ttf_model* model, int index, const DLTensor* value, void* stream);
 
 int usable_cores(void);
 const ttf_pool* pool_open(void);

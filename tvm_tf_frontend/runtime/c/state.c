@@ -42,7 +42,7 @@ static int first_value(Call* call, Value* result, DLDataType dtype, Json entry) 
   int64_t shape[json_count(dims) + 1];
   for (Json dim = json_first(dims); dim; dim = json_next(dim)) shape[rank++] = atoll(dim);
   void* data = (void*)call->model->weights[atoi(json_field(entry, "weight"))];
-  return tensor_box(call, result, &(DLTensor){data, {DEVICE, 0}, rank, dtype, shape, NULL, 0}, false);
+  return tensor_box(call, result, &(DLTensor){data, {DEVICE, call->model->device}, rank, dtype, shape, NULL, 0}, false);
 }
 
 int state_read(Call* call, Value* variables) {
@@ -81,10 +81,11 @@ int state_write(Call* call, const Value* variables) {
 }
 
 /* Read variable `index` into `result`, or else write `value` to it, or with neither reset them all. */
-static int visit(ttf_model* model, int index, DLManagedTensorVersioned** result, const DLTensor* value) {
+static int visit(ttf_model* model, int index, DLManagedTensorVersioned** result, const DLTensor* value, void* stream) {
   ttf_request request = {.model = model};
-  Call* call = call_begin(&request);
+  Call* call = call_begin(&request, stream);
   if (!call) return out_of_memory(NULL);
+  if ((result || value) && device_begin(call)) return call_end(call);
   const Spec* spec = &model->variables.specs[index];
   bool takes_turn = !result || !has_turn(model);
   if ((value && tensor_check(call, spec, value, "variable")) || (takes_turn && state_take_turn(call))) return call_end(call);
@@ -94,7 +95,8 @@ static int visit(ttf_model* model, int index, DLManagedTensorVersioned** result,
   } else if (!ttf_box(call, &state, 0, model->variables.count) && !state_read(call, values_of(state.owner))) {
     Value* variable = &values_of(state.owner)[index];
     if (result) {
-      tensor_export(call, variable->owner, spec->dtype, false, result);
+      bool is_made = !tensor_export(call, variable->owner, spec->dtype, false, result);
+      if (is_made && device_finish(call)) (*result)->deleter(*result), *result = NULL;
     } else {
       ttf_release(call, variable);
       if (!tensor_box(call, variable, value, true)) state_write(call, values_of(state.owner));
@@ -105,9 +107,15 @@ static int visit(ttf_model* model, int index, DLManagedTensorVersioned** result,
   return call_end(call);
 }
 
-int variable_get(ttf_model* model, int index, DLManagedTensorVersioned** value) { return visit(model, index, value, NULL); }
-int variable_set(ttf_model* model, int index, const DLTensor* value) { return visit(model, index, NULL, value); }
-int state_reset(ttf_model* model) { return visit(model, 0, NULL, NULL); }
+int variable_get(ttf_model* model, int index, DLManagedTensorVersioned** value) {
+  return visit(model, index, value, NULL, NULL);
+}
+
+int variable_set(ttf_model* model, int index, const DLTensor* value, void* stream) {
+  return visit(model, index, NULL, value, stream);
+}
+
+int state_reset(ttf_model* model) { return visit(model, 0, NULL, NULL, NULL); }
 
 static int find(const ttf_model* model, const char* name, const void* value) {
   if (!name || !value) return fail(NULL, TTF_USAGE_ERROR, "A variable's name and value must not be NULL."), -1;
@@ -124,5 +132,5 @@ int state_get(ttf_model* model, const char* name, DLManagedTensorVersioned** val
 
 int state_set(ttf_model* model, const char* name, const DLTensor* value) {
   int index = find(model, name, value);
-  return index < 0 ? TTF_USAGE_ERROR : variable_set(model, index, value);
+  return index < 0 ? TTF_USAGE_ERROR : variable_set(model, index, value, NULL);
 }

@@ -89,7 +89,7 @@ static bool is_row_major(const DLTensor* tensor) {
   return true;
 }
 
-static const char* mismatch(const Spec* spec, const DLTensor* tensor) {
+static const char* mismatch(const Spec* spec, const DLTensor* tensor, int device_id) {
   if (memcmp(&tensor->dtype, &spec->dtype, sizeof spec->dtype)) return "has another dtype";
   if (tensor->ndim != spec->rank) return "has another rank";
   if (tensor->ndim && !tensor->shape) return "has no shape";
@@ -98,7 +98,7 @@ static const char* mismatch(const Spec* spec, const DLTensor* tensor) {
     if (size < 0 || (spec->shape[axis] >= 0 && size != spec->shape[axis])) return "has another shape";
   }
   DLDevice device = tensor->device;
-  bool is_ours = device.device_type == DEVICE && !device.device_id && !is_string(spec->dtype);
+  bool is_ours = device.device_type == DEVICE && device.device_id == device_id && !is_string(spec->dtype);
   if (device.device_type != kDLCPU && !is_ours) return "is on another device";
   int64_t bytes = tensor_bytes(tensor);
   if (bytes < 0) return "is too large for any memory";
@@ -108,7 +108,7 @@ static const char* mismatch(const Spec* spec, const DLTensor* tensor) {
 }
 
 int tensor_check(Call* call, const Spec* spec, const DLTensor* tensor, const char* role) {
-  const char* problem = mismatch(spec, tensor);
+  const char* problem = mismatch(spec, tensor, call->model->device);
   if (!problem) return 0;
   char dims[256] = "";
   for (int axis = 0; axis < spec->rank; axis++) {
@@ -169,6 +169,9 @@ static void delete_output(DLManagedTensorVersioned* managed) {
   free(output);
 }
 
+bool output_is_ours(const DLManagedTensorVersioned* managed) { return managed->deleter == delete_output; }
+Object* output_block(DLManagedTensorVersioned* managed) { return ((Output*)managed)->block; }
+
 static size_t aligned(size_t bytes) { return (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT; }
 
 DLManagedTensorVersioned* output_new(const DLTensor* like, size_t bytes) {
@@ -206,11 +209,12 @@ int tensor_export(Call* call, Object* boxed, DLDataType dtype, bool may_take, DL
     }
   }
   Output* output = (Output*)output_new(&tensor, elements.owner ? 0 : bytes);
-  if (!output) return ttf_release(call, &elements), out_of_memory(call);
+  Object* block = output && elements.owner && DEVICE != kDLCPU ? block_exchange(call, elements.owner) : elements.owner;
+  if (!output || (elements.owner && !block)) return free(output), ttf_release(call, &elements), out_of_memory(call);
   DLTensor* own = &output->managed.dl_tensor;
   if (elements.owner) {
-    output->heap = heap_lend(call), output->block = elements.owner;
-    own->data = elements.data, own->device = tensor.device;
+    output->heap = heap_lend(call), output->block = block;
+    own->data = elements.data, own->device = (DLDevice){DEVICE, call->model->device};
   } else if (boxed->kind == HANDLE) {
     own->data = tensor.data;
   } else if (device_copy(call, own->data, tensor.data, bytes)) {

@@ -73,7 +73,7 @@ int ttf_open(ttf_model** model, int threads);
 
 /* Run a signature, or with NULL the first. Inputs are row-major, and are only read. A zeroed DLTensor stands for that
  * input's default. The caller calls each output's deleter, which it may do on any thread and after ttf_close, for as
- * long as the library is loaded. Outputs are in main memory, unless the model is for CUDA and an input is on GPU 0:
+ * long as the library is loaded. Outputs are in main memory, unless the model is for CUDA and an input is on its GPU:
  * then they all stay there. */
 int ttf_run(ttf_model* model, const char* signature, const DLTensor* inputs, int input_count,
             DLManagedTensorVersioned** outputs, int output_count);
@@ -116,6 +116,9 @@ typedef struct {
 
 int ttf_open_with(ttf_model** model, const ttf_options* options);
 
+/* The same, on the GPU of this number. The others use GPU 0. */
+int ttf_open_on(ttf_model** model, const ttf_options* options, int device);
+
 /* Runs the nodes that a model leaves to TensorFlow. Tensors come with their shapes alone, and a complex one as reals
  * with a last axis of 2. A variant is a kDLOpaqueHandle of 64 bits, whose `data` is a number of the caller's choice;
  * outputs of the model may be too. */
@@ -145,6 +148,10 @@ typedef struct {
 
 /* ttf_run, with more to say. */
 int ttf_call(const ttf_request* request);
+
+/* The same, with all of the call's work on a cudaStream_t of the model's GPU, and complete when it returns. The others
+ * use the default stream, NULL. A model for a CPU ignores the stream. */
+int ttf_call_on(const ttf_request* request, void* stream);
 
 #pragma GCC visibility pop
 

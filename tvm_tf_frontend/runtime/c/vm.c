@@ -96,17 +96,25 @@ static int give(DLManagedTensorVersioned** outputs, int output_count, bool bare,
   return status;
 }
 
+static void* current_stream(void) {
+  void* (*get)(int32_t, int32_t) = DEVICE == kDLCPU ? NULL : dlsym(RTLD_DEFAULT, "TVMFFIEnvGetStream");
+  return get ? get(DEVICE, model->device) : NULL;
+}
+
 static int run_main(const Any* arguments, int count, Any* result) {
   const Specs *inputs = &model->signatures->inputs, *outputs = &model->signatures->outputs;
   if (count != inputs->count + model->variables.count) return raise_error("main takes the inputs and then the state.");
+  void* stream = current_stream();
   DLTensor tensors[inputs->count + 1];
   DLManagedTensorVersioned* results[outputs->count + 1];
   for (int k = 0; k < inputs->count; k++) tensors[k] = from_tvm(&arguments[k], &inputs->specs[k]);
   for (int k = 0; k < model->variables.count; k++) {
     DLTensor value = from_tvm(&arguments[inputs->count + k], &model->variables.specs[k]);
-    if (variable_set(model, k, &value)) return raise_error(ttf_error());
+    if (variable_set(model, k, &value, stream)) return raise_error(ttf_error());
   }
-  if (ttf_run(model, NULL, tensors, inputs->count, results, outputs->count)) return raise_error(ttf_error());
+  ttf_request request = {.model = model, .inputs = tensors, .outputs = results,
+                         .input_count = inputs->count, .output_count = outputs->count};
+  if (ttf_call_on(&request, stream)) return raise_error(ttf_error());
   return give(results, outputs->count, true, result);
 }
 

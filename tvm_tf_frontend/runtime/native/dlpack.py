@@ -59,7 +59,7 @@ def handle(number: int) -> DLTensor:
     return DLTensor(number, dtype=HANDLE)
 
 
-class _Memory:
+class Memory:
     """What NumPy can view."""
 
     def __init__(self, address: int, shape: Sequence[int], dtype: np.dtype) -> None:
@@ -67,7 +67,7 @@ class _Memory:
         self.__array_interface__ = {"version": 3, "data": data, "shape": tuple(shape), "typestr": dtype.str}
 
 
-def _as_array(memory: _Memory, dtype: np.dtype) -> np.ndarray:
+def _as_array(memory: Memory, dtype: np.dtype) -> np.ndarray:
     array = np.asarray(memory)
     return array.view(dtype) if dtype.kind == "V" else array
 
@@ -77,18 +77,18 @@ def view(tensor: DLTensor, dtype: np.dtype) -> np.ndarray:
     if tensor.dtype == STRING:
         return _copied_strings(tensor)
     shape = tensor.shape[: tensor.ndim - (dtype.kind == "c")]
-    return _as_array(_Memory(tensor.data, shape, dtype), dtype)
+    return _as_array(Memory(tensor.data, shape, dtype), dtype)
 
 
 def _copied_strings(tensor: DLTensor) -> np.ndarray:
     """The runtime puts them one after another."""
-    items = np.asarray(_Memory(tensor.data, [*tensor.shape[: tensor.ndim], 2], np.dtype(np.int64)))
+    items = np.asarray(Memory(tensor.data, [*tensor.shape[: tensor.ndim], 2], np.dtype(np.int64)))
     addresses, lengths = items[..., 0], items[..., 1]
     first = int(addresses.flat[0]) if items.size else 0
     return strings.cut(string_at(first, int(lengths.sum())), np.asarray(addresses - first), lengths)
 
 
-class Output(_Memory):
+class Output(Memory):
     """Owns a result of the C API, and keeps the code of its deleter loaded."""
 
     def __init__(self, address: int, code: Code) -> None:

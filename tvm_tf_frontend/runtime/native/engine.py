@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from ...errors import LoadError
 from ..arrays import numpy_dtype
 from ..engine import KernelRun, Runner
 from ..interface import Signature
 from ..library import Library
+from ..machine import ONLY_GPU_0
 from . import abi, dlpack
 from .session import Session
 
@@ -22,10 +24,11 @@ _lenders: dict[str, tuple[abi.Code, int]] = {}
 
 
 class NativeEngine:
-    def __init__(self, library: Library, threads: int, memory_limit: int | None) -> None:
+    def __init__(self, library: Library, threads: int, memory_limit: int | None, device: int = 0) -> None:
         interface = library.manifest.interface
         self.code, self.model = abi.Code(library.code), ctypes.c_void_p()
         self._library, self._threads, self._state = library, threads, interface.state
+        self.device = device
         on_gpu = library.manifest.machine.device != "cpu"
         self._session: type[Session] = import_module(".gpu", __package__).GpuSession if on_gpu else Session
         # Importing it would add a twentieth to the start of every process.
@@ -43,7 +46,12 @@ class NativeEngine:
             manifest=library.manifest_text(),
             weights=(ctypes.c_void_p * len(library.weights))(*(x.ctypes.data for x in library.weights)),
         )
-        self.code.check(functions.ttf_open_with(ctypes.byref(self.model), ctypes.byref(options)))
+        if not device:
+            self.code.check(functions.ttf_open_with(ctypes.byref(self.model), ctypes.byref(options)))
+        elif hasattr(functions, "ttf_open_on"):
+            self.code.check(functions.ttf_open_on(ctypes.byref(self.model), ctypes.byref(options), device))
+        else:
+            raise LoadError(ONLY_GPU_0)
         # At exit, a daemon thread may still be in a call.
         weakref.finalize(self, _close, self.code, self.model, options, library.weights).atexit = False
 
@@ -72,7 +80,7 @@ class NativeEngine:
     def time_kernels(self, signature: Signature, values: Sequence[Any], repeat: int) -> list[KernelRun]:
         engine = self
         if self.clusters:  # These runs get tables and variables of their own.
-            engine = NativeEngine(self._library, self._threads, None)
+            engine = NativeEngine(self._library, self._threads, None, self.device)
             engine.set_state(self.get_state())
         session, names = self._session(engine, signature), list(self._library.manifest.kernels)
         counters = np.zeros((repeat + 1, len(names) + 1, 2), np.int64)

@@ -1,27 +1,31 @@
 """A model that runs on the VM."""
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 
 from ...errors import LoadError, RunError, UsageError
 from ..engine import KernelRun, Runner
 from ..interface import Signature
 from ..library import NEEDS_NATIVE, Library
-from . import libraries, profile, tensors
+from ..machine import ONLY_GPU_0
+from ..native import streams
+from . import gpu, libraries, profile, tensors
 from .session import Executable, Session
 
-# All models share it: while one captures a CUDA graph, CUDA refuses the allocations and copies of others.
-_GPU_TURN = threading.RLock()
-_on_cpu: "weakref.WeakSet[VmEngine]" = weakref.WeakSet()
+_engines: "weakref.WeakSet[VmEngine]" = weakref.WeakSet()
 
 
 class VmEngine:
-    def __init__(self, library: Library, threads: int, memory_limit: int | None) -> None:
+    _gpu: tvm_ffi.Device | None = None
+
+    def __init__(self, library: Library, threads: int, memory_limit: int | None, device: int) -> None:
         if memory_limit:
             raise UsageError(f"memory_limit {NEEDS_NATIVE}.")
         interface, on_gpu = library.manifest.interface, library.manifest.machine.device != "cpu"
@@ -30,9 +34,16 @@ class VmEngine:
         self._state: Sequence[Any] | None = None if interface.state else ()
         # State makes calls depend on each other, and a GPU has one stream and little room for more sessions.
         self._takes_turns = bool(interface.state) or on_gpu or self._is_mutable
-        self.turn = _GPU_TURN if on_gpu else threading.RLock()
-        if not on_gpu:
-            _on_cpu.add(self)
+        self._device = device
+        self.turn: Any = threading.RLock()
+        if on_gpu:
+            gpu.check_device(device)
+            # Such code captures a stream, and then launches on GPU 0's.
+            if device and b"vm.builtin.cuda_graph" in library.code:
+                raise LoadError(ONLY_GPU_0)
+            self._gpu = tvm_ffi.device("cuda", device)
+            self.turn = gpu.Turn(self._gpu)
+        _engines.add(self)
         self._first = interface.all_signatures()[0]
         self._idle: dict[str, list[Session]] = {
             signature.name: [] for signature in interface.all_signatures()
@@ -40,10 +51,22 @@ class VmEngine:
         with self.turn:
             self._open()
 
+    def __del__(self) -> None:
+        """TVM frees a GPU's memory at once, on any thread, and ends the process if it cannot."""
+        if self._gpu is None or sys.is_finalizing():
+            return
+        with gpu.chosen(self._gpu):
+            for sessions in self._idle.values():
+                sessions.clear()
+            vars(self).clear()
+
+    def _callers_stream(self, values: Sequence[Any]) -> int:
+        return 0 if self._gpu is None else streams.of_caller(values, self._device)
+
     def _open(self) -> None:
         """Whether another TVM can run the code is its own to say: it checks the bytecode and the builtins."""
         try:
-            self._program = Executable(self._library, self._threads)
+            self._program = Executable(self._library, self._threads, self._device)
             self._idle[self._first.name].append(Session(self._program, self._first))
         except (LoadError, RuntimeError, ValueError, TypeError) as error:
             theirs, ours = self._library.manifest.tvm_version, libraries.tvm_version()
@@ -73,10 +96,11 @@ class VmEngine:
                 idle.append(session)
 
         def run_in_turn(values: Sequence[Any]) -> list[Any]:
+            stream = self._callers_stream(values)
             with self.turn:
                 session = idle.pop() if idle else Session(self._program, signature)
                 try:
-                    outputs, self._state = session.call(values, self._present_state(session))
+                    outputs, self._state = session.call(values, self._present_state(session), stream)
                 finally:
                     idle.append(session)
                 return outputs
@@ -84,10 +108,15 @@ class VmEngine:
         return run
 
     def time_kernels(self, signature: Signature, values: Sequence[Any], repeat: int) -> list[KernelRun]:
+        stream = self._callers_stream(values)
         with self.turn:
             # TensorFlow changes its tables and variables in place, so these runs get their own.
-            program = Executable(self._library, self._threads) if self._program.host else self._program
-            return profile.time_kernels(program, signature, values, self._present_state(), repeat)
+            program = (
+                Executable(self._library, self._threads, self._device)
+                if self._program.host
+                else self._program
+            )
+            return profile.time_kernels(program, signature, values, self._present_state(), repeat, stream)
 
     def get_state(self) -> dict[str, np.ndarray]:
         with self.turn:
@@ -113,10 +142,13 @@ class VmEngine:
         return (session or Session(self._program, self._first)).initial_state()
 
 
-def _free_turns() -> None:
-    """The thread that held one is not in the child."""
-    for engine in _on_cpu:
-        engine.turn = threading.RLock()
+def _after_fork() -> None:
+    """The thread that held a turn is not in the child."""
+    for engine in _engines:
+        if engine._gpu is None:
+            engine.turn = threading.RLock()
+        else:
+            gpu.keep_for_ever(engine)
 
 
-os.register_at_fork(after_in_child=_free_turns)
+os.register_at_fork(after_in_child=_after_fork)

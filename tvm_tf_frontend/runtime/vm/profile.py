@@ -61,12 +61,17 @@ def _session_without_graphs(program: Executable, signature: Signature) -> Sessio
 
 
 def time_kernels(
-    program: Executable, signature: Signature, values: Sequence[Any], state: Sequence[Any], repeat: int
+    program: Executable,
+    signature: Signature,
+    values: Sequence[Any],
+    state: Sequence[Any],
+    repeat: int,
+    stream: int,
 ) -> list[KernelRun]:
     session = _session_without_graphs(program, signature) if program.on_gpu else Session(program, signature)
-    session.call(values, state)
+    session.call(values, state, stream)
     runs = [_Stopwatch(program) for _ in range(repeat)]
     for stopwatch in runs:
         session.vm["set_instrument"](stopwatch)
-        session.call(values, state)
+        session.call(values, state, stream)
     return [{name: (calls, run.seconds[name]) for name, calls in run.calls.items()} for run in runs]

@@ -14,7 +14,8 @@ from ..feeds import Inputs, Value
 from ..host import Host
 from ..interface import Signature, TensorSpec, as_results
 from ..library import Library
-from . import libraries, pool, tensors
+from ..native import streams
+from . import gpu, libraries, pool, tensors
 
 _POOLED_ALLOCATOR = 2
 # The dtypes that do not pass from TVM to NumPy through DLPack as they are.
@@ -24,12 +25,13 @@ _NEED_CONVERTING = ("bfloat16", *ONLY_IN_NUMPY)
 class Executable:
     """What the sessions of a model share: its code and its weights, on its device."""
 
-    def __init__(self, library: Library, thread_count: int) -> None:
+    def __init__(self, library: Library, thread_count: int, device: int) -> None:
         self.interface = library.manifest.interface
-        self.threads = thread_count
         self.on_gpu = library.manifest.machine.device != "cpu"
+        # With more, a call might move to another thread, which has not chosen the GPU.
+        self.threads = 1 if self.on_gpu else thread_count
         self.borrows_inputs = library.manifest.borrows_inputs
-        self.device = tvm_ffi.device(library.manifest.machine.device, 0)
+        self.device = tvm_ffi.device(library.manifest.machine.device, device)
         self.weights = [tensors.as_tensor(weight) for weight in library.weights]
         if self.on_gpu:
             self.weights = [tensors.copied(weight, self.device) for weight in self.weights]
@@ -96,7 +98,7 @@ class Session:
         self._stages = [_Stage(spec, program.device) for spec in signature.inputs]
         self._arguments: list[Any] = []
         self._borrowed: list[tvm_ffi.Tensor] = []
-        self._results_stay_on_gpu = False
+        self._results_stay_on_gpu, self._stream = False, 0
         self._outputs = signature.outputs
         self._plain = not program.on_gpu and not any(o.dtype in _NEED_CONVERTING for o in self._outputs)
 
@@ -106,14 +108,19 @@ class Session:
         except Exception as error:
             raise _run_error(error) from None
 
-    def call(self, values: Sequence[Any], state: Sequence[Any] = ()) -> tuple[list[Any], Sequence[Any]]:
-        """The outputs and the new state. Small models spend most of their time here, so it is kept flat."""
+    def call(
+        self, values: Sequence[Any], state: Sequence[Any] = (), stream: int = 0
+    ) -> tuple[list[Any], Sequence[Any]]:
+        """The outputs and the new state. `stream` is the caller's.
+
+        Small models spend most of their time here, so it is kept flat.
+        """
         for stage, value in zip(self._stages, values):  # noqa: B905 - the keyword costs 0.2 µs
             # An array like the last one has passed every check already.
             if type(value) is np.ndarray and value.shape == stage.shape and value.dtype == stage.dtype:
                 stage.array[...] = value
             else:
-                self._restage(values)
+                self._restage(values, stream)
                 break
         arguments = [*self._arguments, *state] if state else self._arguments
         try:
@@ -134,9 +141,12 @@ class Session:
             if self._borrowed:  # or the caller's arrays would live until the next call
                 self._arguments, self._borrowed = [], []
 
-    def _restage(self, values: Sequence[Any]) -> None:
-        checked = self._inputs.checked(values, partial(tensors.borrowed, device=self._program.device))
+    def _restage(self, values: Sequence[Any], stream: int) -> None:
+        borrow = partial(tensors.borrowed, device=self._program.device, stream=stream)
+        checked = self._inputs.checked(values, borrow)
         self._results_stay_on_gpu = not all(isinstance(value, np.ndarray) for value in checked)
+        self._stream = stream
+        streams.wait_for(stream)
         try:
             self._arguments = [self._argument(*pair) for pair in zip(self._stages, checked, strict=True)]
         except BaseException:
@@ -163,11 +173,11 @@ class Session:
 
     def _handed_over(self, results: Sequence[Any], state: Sequence[Any]) -> list[Any]:
         """Outputs that share memory with nothing. A large one is not copied unless it has to be."""
-        outputs = []
+        outputs: list[Any] = []
         for position, spec in enumerate(self._outputs):
             value = results[position]
             if self._results_stay_on_gpu and spec.dtype not in ONLY_IN_NUMPY:
-                outputs.append(tensors.copied(value, self._program.device))
+                outputs.append(gpu.result(value, spec.dtype, self._stream))
             elif self._program.on_gpu or spec.dtype in _NEED_CONVERTING:
                 outputs.append(tensors.to_numpy(value, spec.dtype))
             else:

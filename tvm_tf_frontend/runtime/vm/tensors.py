@@ -10,6 +10,7 @@ import tvm_ffi
 
 from .. import strings
 from ..arrays import ONLY_IN_NUMPY
+from ..native.gpu import capsule_of
 from . import libraries
 
 _PARTS = {"complex64": "float32", "complex128": "float64"}
@@ -72,14 +73,11 @@ def from_dlpack(value: Any) -> np.ndarray:
     return as_array(tvm_ffi.from_dlpack(value))
 
 
-def borrowed(value: Any, dtype: str, device: tvm_ffi.Device) -> tvm_ffi.Tensor:
+def borrowed(value: Any, dtype: str, device: tvm_ffi.Device, stream: int) -> tvm_ffi.Tensor:
     """A DLPack tensor on a GPU."""
-    if tuple(value.__dlpack_device__()) != (device.dlpack_device_type(), device.index):
-        raise ValueError(f"is on another device than the model, which runs on {device}")
     if dtype in ONLY_IN_NUMPY:
         raise ValueError("is on a GPU. TVM has no such dtype, so pass it as a NumPy array")
-    default_stream = 1  # Naming our stream makes the producer finish its work on the tensor first.
-    tensor = tvm_ffi.from_dlpack(value.__dlpack__(stream=default_stream))
+    tensor = tvm_ffi.from_dlpack(capsule_of(value, device.index, stream))
     if not tensor.is_contiguous():
         raise ValueError("is not contiguous, as a tensor on a GPU has to be")
     if str(tensor.dtype) != dtype:
