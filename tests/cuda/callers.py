@@ -1,6 +1,7 @@
 """What other libraries do with CUDA around a model's calls, on the emulator."""
 
 import ctypes
+import gc
 import threading
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
@@ -92,9 +93,11 @@ class Ordering:
 def captured(stream):
     """In the mode that restricts every thread. It fails at the end if anything has spoilt the capture."""
     cuda("cudaStreamBeginCapture", c_void_p(stream), _GLOBAL)
+    gc.disable()  # TVM would end the process over another test's garbage.
     try:
         yield
     finally:
+        gc.enable()
         cuda("cudaStreamEndCapture", c_void_p(stream), byref(c_void_p()))
 
 

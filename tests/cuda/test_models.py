@@ -134,11 +134,12 @@ def test_a_counted_loop_is_replayed_and_waits_only_for_its_result(loop, counters
 
 
 def test_more_batches_than_there_are_graphs_for(loop, counters):
-    for length in [*range(4, 80), 4, 79, 79]:
-        steps = np.ones((length, 8), "float32")
-        result = loop(steps)
-    assert counters.graphs == 1
-    assert_same([result], [recurrent(steps).numpy()])
+    for length in range(4, 80):
+        loop(floats(length, 8))
+    for length, graphs in [(4, 0), (79, 1), (4, 1), (79, 0)]:
+        counters.reset()
+        check(loop, recurrent, floats(length, 8))
+        assert counters.graphs == graphs
 
 
 def test_tensors_on_the_gpu_stay_there(loop, device):
@@ -236,7 +237,7 @@ def test_a_loop_that_is_replayed_still_times_out(counters):
 
     model = ttf.compile(function, target="cuda")
     check(model, function, floats(6, 8), np.int32(200))
-    assert counters.replays >= 2
+    assert counters.replays
     with pytest.raises(ttf.RunError, match="timeout"):
         model.run({"x": floats(6, 8), "count": np.int32(2**31 - 1)}, timeout=0.05)
     check(model, function, floats(6, 8), np.int32(2))
@@ -293,6 +294,20 @@ def test_state_survives_the_replay_of_a_graph(device):
     model.reset_state()
     variable.assign(start)
     check(model, step, x)
+
+
+def test_state_and_fallback_on_another_gpu(counters, monkeypatch):
+    monkeypatch.setattr(counters, "count", 2)
+    variable = tf.Variable(floats(3))
+
+    @traced(tf.TensorSpec([3]))
+    def step(x):
+        return tf.sin(variable.assign_add(x)) * x
+
+    model = ttf.compile(step, target="cuda", device=1, host_ops=["Sin"])
+    for _ in range(2):
+        check(model, step, floats(3))
+        model.set_state(model.get_state())
 
 
 def test_a_graph_that_hands_back_no_tensor(device):

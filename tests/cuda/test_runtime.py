@@ -1,7 +1,6 @@
 """A model among other users of CUDA: streams, captures, several GPUs and forks."""
 
 import ctypes
-import gc
 import pickle
 from contextlib import nullcontext
 from ctypes import byref, c_void_p
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+import tvm
 import tvm_ffi
 from tvm import relax
 from tvm_ffi.core import DLTensorTestWrapper
@@ -105,6 +105,14 @@ def test_a_producer_that_has_no_stream_to_give_is_told_ours(model):
     check(model(callers.Ordering(x := floats(6, 8))), x)
 
 
+def test_tvm_runs_a_native_library_on_its_current_stream(native):
+    machine, stream = relax.VirtualMachine(tvm.runtime.load_module(str(native[0])), tvm.cuda()), new_stream()
+    given = callers.unfinished(x := floats(6, 8), stream)
+    with tvm_ffi.use_raw_stream(given.device, stream):
+        result = machine["main"](given)
+    check(result, x)
+
+
 def test_a_native_call_leaves_the_default_stream_alone(native):
     model, given = ttf.load(native[0]), on_gpu(x := floats(6, 8))
     callers.cuda("cudaStreamCreate", byref(blocking := c_void_p()))
@@ -143,14 +151,16 @@ def test_tensorflows_tensors_take_no_stream(model):
 
 
 @pytest.mark.parametrize("run", [callers.on_another_thread, lambda free: free()], ids=["other", "same"])
-def test_results_and_models_are_freed_while_a_thread_captures(saved, run):
+def test_results_and_models_are_freed_while_a_thread_captures(saved, counters, run):
     model, x = ttf.load(saved[0]), on_gpu(floats(6, 8))
     held = [model(x) for _ in range(3)]
     held[0].__dlpack__(stream=new_stream())
     held.insert(2, model)
     del model
     with callers.captured(new_stream()):
-        run(lambda: (held.clear(), gc.collect(0)))
+        counters.reset()
+        run(held.clear)
+    assert counters.frees
 
 
 def test_a_model_runs_while_another_thread_captures(model):
@@ -183,6 +193,14 @@ def test_a_repeated_call_allocates_nothing(saved, counters, monkeypatch, stream_
                 result.__dlpack__(stream=stream or None)
     assert (counters.allocations, counters.frees, counters.memory_queries) == (0, 0, 0)
     check(result, x)
+
+
+def test_larger_tensors_displace_the_blocks_of_smaller_ones(native, counters):
+    model = ttf.load(native[0])
+    check(model(x := floats(5000, 8)), x)
+    counters.reset()
+    check(model(x := floats(9000, 8)), x)
+    assert counters.frees == counters.allocations > 0
 
 
 def test_blocks_do_not_pile_up_for_streams_that_have_ended(native, counters):
@@ -252,7 +270,6 @@ def test_a_model_keeps_to_its_gpu_and_the_thread_to_its_own(saved, two_gpus, our
         with pytest.raises(ttf.UsageError, match=f"another device than the model, which runs on cuda:{ours}"):
             model(on_gpu(x, callers_own))
         del model, result
-        gc.collect(0)
         assert callers.this_device() == callers_own
 
 

@@ -168,7 +168,7 @@ def test_the_runtime_declares_cuda_as_its_header_does(nvcc, tmp_path):
         "OLD_GPU": "cudaErrorNoKernelImageForDevice",
         "ANY_DIRECTION": "cudaMemcpyDefault",
         "RELAXED": "cudaStreamCaptureModeRelaxed",
-        "ON_DEVICE": "cudaMemoryTypeDevice",
+        "DEVICE_NUMBER": "CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL",
         "DEFAULT_STREAM": "(long)cudaStreamLegacy",
         "THREADS_STREAM": "(long)cudaStreamPerThread",
     }
@@ -183,9 +183,6 @@ def test_the_runtime_declares_cuda_as_its_header_does(nvcc, tmp_path):
     facts = [f"{names[name]} == {value}" for name, value in values.items()]
     facts += [f"offsetof(KernelNode, {a}) == offsetof(cudaKernelNodeParams, {b})" for a, b in fields.items()]
     facts.append("sizeof(KernelNode) == sizeof(cudaKernelNodeParams)")
-    facts.append("sizeof(ours::PointerFacts) == sizeof(cudaPointerAttributes)")
-    for a, b in {"kind": "type", "device": "device"}.items():
-        facts.append(f"offsetof(ours::PointerFacts, {a}) == offsetof(cudaPointerAttributes, {b})")
     facts += [f"sizes((ours::{name}_t*)0) == sizes(::{name})" for name in re.findall(r"(cu\w+)_t\(", ours)]
     facts.append(f"sizeof(DLPackExchangeAPI) == {ctypes.sizeof(ExchangeApi)}")
     for a, b in {"earlier": "header.prev_api", "current_work_stream": "current_work_stream"}.items():

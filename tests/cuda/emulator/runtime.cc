@@ -351,11 +351,12 @@ int cudaFree(void* pointer) {
   return SUCCESS;
 }
 
-struct PointerFacts { int kind, device; };
-int cudaPointerGetAttributes(PointerFacts* facts, const void* pointer) {
+int cuPointerGetAttribute(int* value, int attribute, const void* pointer) {
   ENTER;
+  enum { DEVICE_NUMBER = 9 };
   const auto [memory, device] = find(pointer);
-  return *facts = {memory.begin ? 2 : 0, device}, SUCCESS;
+  if (attribute != DEVICE_NUMBER) return fail("that attribute is not emulated");
+  return memory.begin ? (*value = device, SUCCESS) : FAILED;
 }
 
 // Main memory is taken not to be pinned: it is read at once, and a copy to it waits.

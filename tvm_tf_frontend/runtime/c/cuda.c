@@ -28,6 +28,7 @@ typedef struct {
 
 static cuCtxGetCurrent_t* get_context;
 static cuCtxSetCurrent_t* set_context;
+static cuPointerGetAttribute_t* ask_about_pointer;
 /* The fork in which CUDA started, or 0. */
 static atomic_uint started_in;
 
@@ -74,7 +75,8 @@ static bool find_driver(void) {
   void* driver = dlopen("libcuda.so.1", RTLD_NOW);
   if (!driver) return false;
   get_context = dlsym(driver, "cuCtxGetCurrent"), set_context = dlsym(driver, "cuCtxSetCurrent");
-  if (get_context && set_context) started_in = fork_count();
+  ask_about_pointer = dlsym(driver, "cuPointerGetAttribute");
+  if (get_context && set_context && ask_about_pointer) started_in = fork_count();
   return started_in;
 }
 
@@ -183,10 +185,10 @@ void device_forget(Call* call) {
 
 /* Copies */
 
+/* The driver needs no context to say, where the runtime might make one on the thread's device. */
 static int gpu_of(const void* pointer, int otherwise) {
-  PointerFacts facts;
-  bool is_known = !is_forked() && !cudaPointerGetAttributes(&facts, pointer) && facts.kind == CUDA_ON_DEVICE;
-  return is_known ? facts.device : otherwise;
+  int gpu;
+  return is_forked() || ask_about_pointer(&gpu, CUDA_DEVICE_NUMBER, pointer) ? otherwise : gpu;
 }
 
 static int copy_and_wait(void* target, const void* source, size_t bytes) {
@@ -196,7 +198,7 @@ static int copy_and_wait(void* target, const void* source, size_t bytes) {
 
 int device_copy(Call* call, void* target, const void* source, size_t bytes) {
   if (!bytes) return 0;
-  if (!call) return check_cuda(NULL, ON_GPU(gpu_of(target, gpu_of(source, 0)), copy_and_wait(target, source, bytes)));
+  if (!call) return check_cuda(NULL, ON_GPU(gpu_of(source, gpu_of(target, 0)), copy_and_wait(target, source, bytes)));
   if (check_cuda(call, flush_batch(call))) return -1;
   ((Queue*)call->queue)->queued++;
   int gpu = call->model->device;

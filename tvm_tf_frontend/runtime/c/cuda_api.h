@@ -11,7 +11,7 @@ enum {
   CUDA_OLD_GPU = 209,
   CUDA_ANY_DIRECTION = 4,
   CUDA_RELAXED = 2,
-  CUDA_ON_DEVICE = 2,
+  CUDA_DEVICE_NUMBER = 9,
   CUDA_DEFAULT_STREAM = 1,
   CUDA_THREADS_STREAM = 2,
 };
@@ -25,19 +25,12 @@ typedef struct {
   void **arguments, **extra;
 } KernelNode;
 
-typedef struct {
-  int kind, device;
-  void *on_device, *on_host;
-  long reserved[8];
-} PointerFacts;
-
 const char* cudaGetErrorString(int error);
 int cudaGetDeviceCount(int* count);
 int cudaSetDevice(int device);
 int cudaThreadExchangeStreamCaptureMode(int* mode);
 int cudaMalloc(void** memory, size_t bytes);
 int cudaFree(void* memory);
-int cudaPointerGetAttributes(PointerFacts* facts, const void* pointer);
 int cudaMemcpyAsync(void* target, const void* source, size_t bytes, int direction, void* stream);
 int cudaStreamIsCapturing(void* stream, int* status);
 int cudaStreamSynchronize(void* stream);
@@ -57,3 +50,4 @@ int cudaGraphExecDestroy(void* executable);
 /* The driver's, which are looked up, since a library must load where there is none. */
 typedef int cuCtxGetCurrent_t(void** context);
 typedef int cuCtxSetCurrent_t(void* context);
+typedef int cuPointerGetAttribute_t(void* value, int attribute, const void* pointer);
