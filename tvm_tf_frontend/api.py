@@ -86,6 +86,7 @@ def build(
     winograd: bool = True,
     precision: str = "float32",
     fast_math: bool = False,
+    tune: bool = False,
     calibration: Iterable[Mapping[str, Any]] | None = None,
     weights: str | None = None,
     keep_float: str | Iterable[str] = (),
@@ -101,11 +102,12 @@ def build(
     precision: "int8" has a CPU multiply in integers. "float16" and "tf32" let a GPU use its tensor cores,
         and on a CPU "float16" means `weights="float16"`.
     fast_math: allow a GPU to approximate functions.
+    tune: give each of a GPU's products a few tile shapes, of which its first call picks the fastest.
     calibration: for "int8", samples of the inputs by name. Without any, scales are found at run time.
-    weights: have a CPU store them as "int8", "int4" or "float16", and compute in float32.
+    weights: store them as "int8", "int4" or "float16", and compute in float32.
     keep_float: the nodes, or scopes such as a layer's name, that `precision` and `weights` leave alone.
     """
-    choices = compiler.Options(winograd, precision, fast_math, weights, keep_float)  # type: ignore[arg-type]
+    choices = compiler.Options(winograd, precision, fast_math, weights, keep_float, tune)  # type: ignore[arg-type]
     return _Request(target, arch, threads, device, choices, calibration).build(mod, params)
 
 
@@ -119,6 +121,7 @@ def compile(
     winograd: bool = True,
     precision: str = "float32",
     fast_math: bool = False,
+    tune: bool = False,
     calibration: Iterable[Mapping[str, Any]] | None = None,
     weights: str | None = None,
     keep_float: str | Iterable[str] = (),
@@ -126,7 +129,7 @@ def compile(
 ) -> Model:
     """`from_tensorflow`, then `build`. It takes the options of both."""
     # A mistake in these should not wait for the conversion.
-    choices = compiler.Options(winograd, precision, fast_math, weights, keep_float)  # type: ignore[arg-type]
+    choices = compiler.Options(winograd, precision, fast_math, weights, keep_float, tune)  # type: ignore[arg-type]
     request = _Request(target, arch, threads, device, choices, calibration)
     compiler.prepare(request.target)
     return request.build(*from_tensorflow(graph, **options))

@@ -14,6 +14,7 @@ import tvm_tf_frontend as ttf
 from tests.loading.support import graph_def, v1
 from tests.loading.test_decode import folded
 from tests.ops.dialects import tf1_control_flow
+from tvm_tf_frontend.rules import RULES
 from tvm_tf_frontend.tf import process
 from tvm_tf_frontend.tf.load import load, read
 from tvm_tf_frontend.tf.reference import reference
@@ -122,7 +123,10 @@ def test_verify_turns_onednn_off(write_graph, tmp_path):
 
 def test_verify_says_so_where_it_came_too_late_for_that(tvm_tf, write_graph, monkeypatch):
     monkeypatch.setattr(process, "uses_onednn", lambda: True)
-    outcome = tvm_tf("verify", write_graph(lambda: tf.random.uniform([8])), "--json")
+    monkeypatch.setitem(RULES, "Sin", RULES["Cos"])
+    outcome = tvm_tf(
+        "verify", write_graph(lambda: tf.sin(tf.compat.v1.placeholder("float32", [8]))), "--json"
+    )
     assert "oneDNN on in this process" in outcome.json["note"]
 
 

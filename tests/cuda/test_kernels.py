@@ -1,5 +1,7 @@
 """Attention, narrow weights, halves between layers and the choice of tiles, on the GPU."""
 
+import itertools
+import pickle
 import re
 
 import numpy as np
@@ -7,9 +9,11 @@ import pytest
 import tensorflow as tf
 
 import tvm_tf_frontend as ttf
+from tvm_tf_frontend.compiler.cuda.routine import Unit
 
 from ..compiler.test_attention import FORMS, LENGTH, of_any_length, operands, plain
 from ..quantise.support import normal, traced
+from . import emulator
 from .support import sources
 
 
@@ -102,3 +106,29 @@ def test_activations_stay_in_float16_and_results_in_float32(device):
     for ours, exact in zip(results, residual_network(x), strict=True):
         assert np.abs(ours - exact).max() < 3e-3 * np.abs(exact).max()
     assert (results[0] != results[0].astype("float16")).mean() > 0.9
+
+
+@pytest.mark.parametrize("precision", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
+def test_a_gpu_picks_the_fastest_tiles_and_all_give_the_same_sums(counters, monkeypatch, precision):
+    def marked(unit):
+        """Each kernel gives its own number as the first result."""
+        numbers = itertools.count()
+        return re.sub(
+            r"float sum\) {", lambda m: f"{m[0]} if (!m && !n) sum = {next(numbers)};", source_of(unit)
+        )
+
+    source_of, x, matrix = Unit.source, normal(130, 72), normal(72, 136, seed=1)
+    monkeypatch.setattr(Unit, "source", marked)
+    model, source = compiled(traced(lambda x: x @ matrix, x, unknown=1), precision=precision, tune=True)
+    names, sums = re.findall(r"\) (cuda_matmul_\w+)\(", source), []
+    assert len(names) >= 3
+    for number, fastest in enumerate(names):
+        fresh = pickle.loads(pickle.dumps(model))  # A new copy of the code has made no choice yet.
+        fresh(x[:0])
+        with emulator.timing({name: 1e-3 if name == fastest else 1 for name in names}):
+            first = fresh(x)
+        counters.reset()
+        assert first[0, 0] == fresh(x)[0, 0] == number and counters.launches <= 2
+        sums.append(first.flat[1:])
+    assert all(np.array_equal(each, sums[0]) for each in sums)
+    assert np.abs(sums[0] - (x @ matrix).flat[1:]).max() < (0.05 if precision == "float16" else 1e-4)

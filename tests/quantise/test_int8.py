@@ -198,7 +198,7 @@ def test_mistakes(options, message):
 
 @pytest.mark.parametrize(
     "options",
-    [{"precision": "tf32"}, {"fast_math": True}, {"arch": "znver3", "target": "x86-64-v2"}],
+    [{"precision": "tf32"}, {"fast_math": True}, {"tune": True}, {"arch": "znver3", "target": "x86-64-v2"}],
     ids=str,
 )
 def test_an_option_that_does_nothing_warns_its_caller(options):

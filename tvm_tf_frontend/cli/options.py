@@ -116,6 +116,7 @@ class BuildOptions:
         ),
     ] = "float32"
     fast_math: Annotated[bool, _build_option("--fast-math", help="Let a GPU approximate functions.")] = False
+    tune: Annotated[bool, _build_option("--tune", help="Let a GPU time a few tile shapes.")] = False
     calibration: Annotated[
         Path | None,
         _build_option(
@@ -123,7 +124,7 @@ class BuildOptions:
         ),
     ] = None
     weights: Annotated[
-        str | None, _build_option(metavar="TYPE", help="Have a CPU store weights as int8, int4 or float16.")
+        str | None, _build_option(metavar="TYPE", help="Store weights as int8, int4 or float16.")
     ] = None
     keep_float: Annotated[
         list[str] | None, _build_option(metavar="NAMES", help="Nodes or scopes that are not to be quantised.")

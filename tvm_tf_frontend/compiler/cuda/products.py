@@ -230,7 +230,7 @@ def _split(product: _Product, parts: int) -> tuple[_Product, Expr]:
 
 def _tilings(product: _Product, cores: str | None) -> list[_Tiling]:
     """The likeliest to be fastest first. All add the terms in one order, so the choice changes no result."""
-    m, n = (ix.estimate(ix.extent(axis)) for axis in product.work.axes[1:])
+    m, n = (ix.estimate(ix.extent(axis), 128) for axis in product.work.axes[1:])
     may_be_large = min(m, n) >= 128 and dtypes.item_size(product.dtype) <= 4
     shapes = [(64, 64), *[(128, 64), (128, 128)] * may_be_large, *[(32, 64)] * (m > 32 and not cores)]
     if may_be_large and _tiles(product, 128, 128) >= _ENOUGH_TILES:
@@ -258,6 +258,8 @@ def _routine(product: _Product, cores: str | None, is_tuned: bool) -> Arguments:
     work = product.work
     arguments = Arguments([product.left.element, product.right.element, work.body], work.output)
     tilings = _tilings(product, cores)
+    # To time a kernel is to run it several times.
+    is_tuned &= graph.storage(work.output) not in map(graph.storage, arguments.inputs)
     with arguments.routine.fastest():
         for tiling in tilings if is_tuned else tilings[:1]:
             _kernel(product, tiling, arguments)
