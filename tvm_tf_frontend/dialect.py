@@ -18,6 +18,9 @@ COMPOSITE = "ttf.composite"
 LOOP_STATE = "ttf.state"
 # On a kernel whose uint64 arithmetic is written in 128 bits: see tir/words.py.
 WIDE_WORDS = "ttf.wide_words"
+# On a kernel that reads or writes a tensor which changes. Plain TVM is told to fuse none of the converter's
+# kernels, and our compiler fuses all but these.
+PINNED = "ttf.pinned"
 
 # Composites
 

@@ -17,10 +17,14 @@ from .. import dialect
 from ..errors import UnsupportedError
 from ..symbolic import dtypes, encoding
 from ..tir import words
-from ..tir.writer import Writer, block, buffer, int64
+from ..tir.writer import Writer, allocation, block, buffer, int64
 from .dims import Dim, Sym
 from .scalar import Complex, Scalar, active_kernel, scalar, stored, truth
 from .values import Tensor
+
+# Relax's OpPatternKind::kOpaque. FuseTIR fails on kernels that take any shape, dlight cannot schedule their
+# loops beside another's, and once a kernel is inlined TVM folds its floats as if they were real numbers.
+_NEVER_FUSED = {"op_pattern": 8}
 
 
 class Kernel:
@@ -30,7 +34,7 @@ class Kernel:
         """A tensor's element that is known as a dim stands for itself, unless `loads_symbols`."""
         self._loads_symbols = loads_symbols
         self.inlined: list[Sym] = []
-        self.writer = Writer()
+        self.writer = Writer("local")
         self.inputs: dict[Tensor, tirx.Buffer] = {}
         self.outputs: list[Output] = []
         self.updated: Tensor | None = None
@@ -79,7 +83,7 @@ class Kernel:
 
     def cell(self, dtype: str) -> tirx.Buffer:
         """A variable that the whole body shares. Some of TVM's passes are quadratic in their number."""
-        return self._cells.setdefault(dtype, buffer([1], dtype, "cell"))
+        return self._cells.setdefault(dtype, buffer([1], dtype, "cell", self.writer.scope))
 
     def dim(self, value: Dim) -> tirx.Expr:
         def lookup(sym: Sym) -> tirx.Var | None:
@@ -125,7 +129,7 @@ class Kernel:
         """The function, and the dims that it takes between its inputs and its outputs."""
         extents = [self.dim(size) for size in self.domain]
         reads, writes = list(self.inputs.values()), [output.buffer for output in self.outputs]
-        body = self.writer.end(first=[tirx.AllocBuffer(cell) for cell in self._cells.values()])
+        body = self.writer.end(first=[*map(allocation, self._cells.values())])
         body = words.widen(body) if self.wraps_words else body
         if 0 in self.domain:
             body, extents, self._axes = tirx.Evaluate(0), [], []
@@ -134,7 +138,9 @@ class Kernel:
             tirx.IterVar(_range(n), var, tirx.IterVar.DataPar)
             for var, n in zip(self._axes, extents, strict=True)
         ]
-        inner = s_tir.SBlock(axes, [*map(_region, reads)], [*map(_region, writes)], "compute", body)
+        # dlight's rule for GEMV fails on any kernel whose first written region is more than one element.
+        written = [_corner(writes[0]), *map(_region, writes)]
+        inner = s_tir.SBlock(axes, [*map(_region, reads)], written, "compute", body)
         body = s_tir.SBlockRealize(loops, True, inner)
         for var, extent in reversed(list(zip(loops, extents, strict=True))):
             body = tirx.For(var, int64(0), extent, tirx.ForKind.SERIAL, body)
@@ -142,7 +148,8 @@ class Kernel:
         function = tirx.PrimFunc(
             [*reads, *(self._vars[sym] for sym in scalars), *writes], block("root", body)
         )
-        attributes = {"tirx.noalias": True, "s_tir": True, **dialect.attributes(composite)}
+        attributes = {"tirx.noalias": True, "s_tir": True, **_NEVER_FUSED, **dialect.attributes(composite)}
+        attributes |= {dialect.PINNED: True} if self.is_pinned else {}
         attributes |= {dialect.WIDE_WORDS: True} if self.wraps_words else {}
         return function.with_attr(attributes), scalars
 
@@ -224,7 +231,7 @@ class LocalArray:
         self._storage, self.dtype = writer.allocate(size, dtype), dtype
         # TVM shrinks a buffer to the region that it sees used, and takes a Local in an index for a
         # constant. It leaves alone a buffer that has an alias.
-        writer.add(tirx.DeclBuffer(buffer([size], dtype, "alias"), data=self._storage.data))
+        writer.add(tirx.DeclBuffer(buffer([size], dtype, "alias", writer.scope), data=self._storage.data))
 
     def __getitem__(self, index: Any) -> Any:
         return _snapshot(Scalar(tirx.BufferLoad(self._storage, [scalar(index, "int64").expr])))
@@ -338,3 +345,7 @@ def _range(extent: tirx.Expr) -> tvm.ir.Range:
 
 def _region(whole: tirx.Buffer) -> Any:
     return tirx.BufferRegion(whole, [_range(extent) for extent in whole.shape])
+
+
+def _corner(whole: tirx.Buffer) -> Any:
+    return tirx.BufferRegion(whole, [_range(int64(1)) for _ in whole.shape])

@@ -28,7 +28,6 @@ SMALL = 32
 # A size times more than this, that does not make a plain dim, is taken for a hash, which is meant to wrap.
 _LARGEST_SCALE = 256
 _INT32_SIZES = 2**31 - 1  # TensorFlow refuses the largest int32 too
-_PINNED = {"op_pattern": 8}  # Relax's OpPatternKind::kOpaque, which is never fused
 
 
 class Undecided(Exception):
@@ -172,7 +171,7 @@ class TensorEmitter(Emitter):
             self.allocate(out.shape, out.dtype)
         operands = [*map(self.expr, kernel.inputs), *map(self.prim, scalars)]
         types = [self.tensor_type(out.shape, out.dtype) for out in kernel.outputs]
-        callee = self.add_function(function.with_attr(_PINNED) if kernel.is_pinned else function, name)
+        callee = self.add_function(function, name)
         if kernel.updated:
             call = relax.op.call_tir_inplace(
                 callee, [*operands, self.expr(kernel.updated)], len(operands), types

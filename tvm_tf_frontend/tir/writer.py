@@ -8,13 +8,20 @@ from tvm import s_tir, tirx
 
 Index = Any  # an int, or an int64 expression
 
+# On the CPU, TVM otherwise takes a buffer of any scope but "global" from its heap.
+_ON_STACK = {"disable_lower_builtin": tirx.IntImm("bool", 1)}
+
 
 def int64(value: Index) -> tirx.Expr:
     return tirx.IntImm("int64", value) if isinstance(value, int) else value
 
 
-def buffer(shape: Sequence[Index], dtype: str, name: str) -> tirx.Buffer:
-    return tirx.decl_buffer([int64(dim) for dim in shape], dtype, name, layout=None)
+def buffer(shape: Sequence[Index], dtype: str, name: str, scope: str = "global") -> tirx.Buffer:
+    return tirx.decl_buffer([int64(dim) for dim in shape], dtype, name, scope=scope, layout=None)
+
+
+def allocation(allocated: tirx.Buffer) -> tirx.Stmt:
+    return tirx.AllocBuffer(allocated, annotations=None if allocated.scope() == "global" else _ON_STACK)
 
 
 def block(name: str, body: tirx.Stmt) -> tirx.Stmt:
@@ -23,7 +30,9 @@ def block(name: str, body: tirx.Stmt) -> tirx.Stmt:
 
 
 class Writer:
-    def __init__(self) -> None:
+    def __init__(self, scope: str = "global") -> None:
+        """`scope` is that of the buffers it allocates. A GPU's thread can have only "local" ones."""
+        self.scope = scope
         self._open: list[list[tirx.Stmt]] = [[]]
 
     def add(self, statement: tirx.Stmt) -> None:
@@ -35,9 +44,8 @@ class Writer:
         return var
 
     def allocate(self, size: Index, dtype: str, name: str = "local") -> tirx.Buffer:
-        # Small buffers reach the stack, and from there registers, only in the "global" scope.
-        allocated = buffer([size], dtype, name)
-        self.add(tirx.AllocBuffer(allocated))
+        allocated = buffer([size], dtype, name, self.scope)
+        self.add(allocation(allocated))
         return allocated
 
     def store(self, target: tirx.Buffer, indices: Sequence[Index], value: tirx.Expr) -> None:

@@ -176,7 +176,11 @@ def _as_overwrite(node: Map) -> Overwrite | None:
 
 
 def _is_pinned(function: tirx.PrimFunc | None) -> bool:
-    return function is not None and function.attrs.get("op_pattern") == _NEVER_FUSED
+    if function is None:
+        return False
+    if dialect.COMPOSITE in function.attrs:
+        return dialect.PINNED in function.attrs
+    return bool(function.attrs.get("op_pattern") == _NEVER_FUSED)
 
 
 def _signature(arguments: Sequence[Node | Index]) -> tuple[Shape | Index, ...]:
