@@ -5,6 +5,7 @@ What one builtin of the VM can do is a call of that builtin, named here. What ta
 body.
 """
 
+import re
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -21,6 +22,22 @@ WIDE_WORDS = "ttf.wide_words"
 # On a kernel that reads or writes a tensor which changes. Plain TVM is told to fuse none of the converter's
 # kernels, and our compiler fuses all but these.
 PINNED = "ttf.pinned"
+
+# Names of bindings
+
+
+def binding_name(node: str) -> str:
+    """TVM copies an operand's name into CUDA source, and mends only its ".", "-" and ":".
+
+    So `rnn/while` is `rnn::while`, and any other character that C would refuse is its code between colons.
+    """
+    return re.sub(r"^\d|[^\w.-]", lambda c: "::" if c[0] == "/" else f":{ord(c[0]):x}:", node, flags=re.ASCII)
+
+
+def node_name(binding: str) -> str:
+    """The inverse of `binding_name`."""
+    return re.sub(r":([0-9a-f]{0,5}):", lambda code: chr(int(code[1], 16)) if code[1] else "/", binding)
+
 
 # Composites
 

@@ -14,6 +14,7 @@ import tvm
 from tvm import relax
 from tvm.target import Target, codegen
 
+from .. import dialect
 from ..errors import BuildError, OptionWarning, UsageError
 from ..runtime.interface import Interface
 from ..runtime.library import Library, Manifest
@@ -129,7 +130,8 @@ def _free_copied_weights(mod: tvm.IRModule) -> None:
 
 
 def _check_names(mod: tvm.IRModule, scopes: Sequence[str]) -> None:
-    names = {var.name for var in mentioned(mod.functions.values(), relax.Var)} if scopes else set()
+    variables = mentioned(mod.functions.values(), relax.Var) if scopes else []
+    names = {dialect.node_name(var.name) for var in variables}
     for scope in scopes:
         if not any(is_under(name, scope) for name in names):
             parts = names | {part for name in names for part in name.split("/")}

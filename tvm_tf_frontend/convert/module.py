@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from ..dialect import FUNCTION_NAME
+from ..dialect import FUNCTION_NAME, node_name
 from ..emit import Builder, Dim, Tensor
 from ..emit.kinds import kind_of
 from ..emit.tensors import to_tvm
@@ -80,6 +80,9 @@ def convert(
         _add_public(first.b, "initial_state", [], relax.SeqExpr([], initial), {})
     tidy = [relax.transform.CanonicalizeBindings(), relax.transform.DeadCodeElimination()]
     module = _publish(tvm.transform.Sequential(tidy)(blocks.get()))
+    for name, function in module.functions_items():
+        if isinstance(function, relax.Function):
+            module[name] = _with_named_parameters(function)
     interface = Interface(
         inputs=signatures[0].inputs,
         outputs=signatures[0].outputs,
@@ -182,6 +185,18 @@ def _publish(module: tvm.IRModule) -> tvm.IRModule:
         taken.add(name)
         module[var] = function.with_attr("global_symbol", name)
     return relax.transform.NormalizeGlobalVar()(module) if functions else module
+
+
+def _with_named_parameters(function: relax.Function) -> relax.Function:
+    """Parameters get TensorFlow's names back. The body uses aliases, whose names will do in CUDA source."""
+    named = {x: relax.Var(node_name(x.name), x.ty) for x in function.params if node_name(x.name) != x.name}
+    if not named:
+        return function
+    aliases = relax.BindingBlock([relax.VarBinding(*pair) for pair in named.items()])
+    body = relax.SeqExpr([aliases, *function.body.blocks], function.body.body)
+    relax.expr._update_type(body, function.body.ty)  # normalising would infer it all again
+    parameters = [named.get(x, x) for x in function.params]
+    return relax.Function(parameters, body, function.ret_ty, function.is_pure, function.attrs)
 
 
 def _result(b: Builder, value: Value, name: str) -> relax.Expr:

@@ -6,6 +6,7 @@ decide them, and else a `Sym` that is 0 or 1.
 """
 
 import itertools
+import re
 from collections.abc import Iterable
 from functools import reduce
 from typing import Any
@@ -32,11 +33,17 @@ class Symbol:
         self.name = name
         self.is_size = is_size  # False for a loop counter or a value read from a tensor
         self.serial = next(_serials)
-        self.var = tirx.Var(name, "int64")
+        self.var = tirx.Var(_identifier(name), "int64")
         self.dim = ix.symbol(self, is_size=True)
 
     def __repr__(self) -> str:
         return self.name
+
+
+def _identifier(name: str) -> str:
+    """TVM copies a symbol's name into CUDA source."""
+    name = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return f"n_{name}" if name[:1].isdigit() else name
 
 
 def symbols(values: Iterable[Any]) -> list[Symbol]:

@@ -64,7 +64,7 @@ class Emitter:
     # Bindings
 
     def parameter(self, name: str, ty: Any, symbols: Sequence[Symbol] = ()) -> relax.Var:
-        var = relax.Var(name, ty)
+        var = relax.Var(dialect.binding_name(name), ty)
         self._homes[var] = self.scope
         self._symbols_of[var] = symbols
         return var
@@ -131,7 +131,7 @@ class Emitter:
 
     def use(self, var: relax.Var) -> relax.Var:
         """`var` as the current function sees it."""
-        source = self._sources.get(var, var.name)
+        source = self._sources.get(var) or dialect.node_name(var.name)
         self._capture_symbols(self._symbols_of[var])
         for scope in reversed(self._scopes_below(self._homes[var])):
             var = scope.capture(var, source)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tvm import relax
 
+from .. import dialect
 from .dims import Symbol
 
 
@@ -59,5 +60,6 @@ class LoopScope(Scope):
 
     def capture(self, var: relax.Var, source: str) -> relax.Var:
         if var not in self.captured:
-            self.captured[var] = relax.Var(self._invariant_name(self.name, source), var.ty)
+            name = dialect.binding_name(self._invariant_name(self.name, source))
+            self.captured[var] = relax.Var(name, var.ty)
         return self.captured[var]

@@ -73,7 +73,8 @@ class Lifter:
             return graph.compute(shape, lambda *_: scalar.const(0, dtype))
         node = ops.LIFTS[name](value, shape, dtype, *operands)
         if node is None:
-            tracing.missed([binding.var.name], "is left to TVM", f"no kernel takes this form of {name}")
+            names = [dialect.node_name(binding.var.name)]
+            tracing.missed(names, "is left to TVM", f"no kernel takes this form of {name}")
         return node and graph.reshape(node, shape)
 
     def _callee(self, value: Any, op: str) -> tirx.PrimFunc | None:

@@ -64,12 +64,13 @@ class Importer(Caster):
 
     def _bind(self, binding: Any) -> None:
         var, source = binding.var, binding.value
+        name = dialect.node_name(var.name)
         node = None if isinstance(binding, relax.MatchCast) else self._value(binding)
-        value: Value = self.conform(self._effect(source, var), var.ty, var.name) if node is None else node
+        value: Value = self.conform(self._effect(source, var), var.ty, name) if node is None else node
         if isinstance(value, Node):
-            graph.append(self.nodes, value, (var.name,))
+            graph.append(self.nodes, value, (name,))
         if isinstance(var.ty, tvm.ir.PrimType):
-            self.match([var], [value], var.name, checks=False)
+            self.match([var], [value], name, checks=False)
         if node is not None and self.is_pinned(source):
             self.add(Effect((), "", (node,)))
         self.values[var] = value
@@ -124,7 +125,7 @@ class Importer(Caster):
                 return graph.reshape(operands[0], [*map(dims.size, operands[1])])
         if name == RUN_CLUSTER:
             given = [operands[0], self.box(tuple(operands[1:]))]
-            return self._call_runtime(control.RUN_CLUSTER, given, ANY, (var.name,))
+            return self._call_runtime(control.RUN_CLUSTER, given, ANY, (dialect.node_name(var.name),))
         if name not in _LIST_CALLS or not all(isinstance(position, Index) for position in operands[1:2]):
             raise NeedsTheVm(f"it calls the packed function {name}")
         function, gives = _LIST_CALLS[name]
@@ -157,7 +158,7 @@ class Importer(Caster):
         symbols = tuple(values.new_symbols(returns_number))
         inputs, operands = _operands(given)
         kernel = control.OpaqueKernel((), "", inputs, callee.name_hint, function, operands, in_place)
-        self.add(replace(kernel, results=results, symbols=symbols, names=(var.name,)))
+        self.add(replace(kernel, results=results, symbols=symbols, names=(dialect.node_name(var.name),)))
         return results if isinstance(var.ty, tvm.ir.TupleType) else (*results, *symbols)[0]
 
     # Control flow

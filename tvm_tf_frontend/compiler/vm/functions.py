@@ -24,7 +24,7 @@ def generate_kernels(mod: tvm.IRModule, scheduler: Scheduler) -> tuple[tvm.IRMod
         (steps,) = scheduler.schedule(name, Region((), lifter.lift(given))).values()
         for binding in (step.binding for step in steps if isinstance(step, Binding) and step.binding):
             if op_name(binding.value) == "relax.call_tir":
-                scheduler.record(binding.value.args[0].name_hint, [binding.var.name])
+                scheduler.record(binding.value.args[0].name_hint, [dialect.node_name(binding.var.name)])
         return bindings.write(steps, given.body, given.ty)
 
     # Only what is still called: most kernels have been lifted.

@@ -35,7 +35,7 @@ class SequenceLifter(Lifter):
             if node is None:
                 self._keep(binding)
                 continue
-            graph.append(self.nodes, node, (binding.var.name,))
+            graph.append(self.nodes, node, (dialect.node_name(binding.var.name),))
             self.values[binding.var] = node
             if isinstance(node, Constant):
                 self.constants[binding.var] = node
