@@ -19,6 +19,8 @@ COMPOSITE = "ttf.composite"
 LOOP_STATE = "ttf.state"
 # On a kernel whose uint64 arithmetic is written in 128 bits: see tir/words.py.
 WIDE_WORDS = "ttf.wide_words"
+# On a kernel with float64 literals that are written as their bits: see tir/literals.py.
+LITERALS_AS_BITS = "ttf.literals_as_bits"
 # On a kernel that reads or writes a tensor which changes. Plain TVM is told to fuse none of the converter's
 # kernels, and our compiler fuses all but these.
 PINNED = "ttf.pinned"
@@ -57,6 +59,18 @@ class Reduce(Composite):
 
     kind: str  # sum, prod, max, min, all or any
     axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Product(Composite):
+    """Relax's `matmul` of two operands of rank 2 or more. Halves give float32."""
+
+
+@dataclass(frozen=True)
+class Softmax(Composite):
+    """Along the last axis."""
+
+    logarithm: bool
 
 
 @dataclass(frozen=True)
@@ -104,7 +118,8 @@ class FakeQuantise(Composite):
 
 
 _KERNELS = {
-    kind.__name__.lower(): kind for kind in (Composite, Reduce, Scan, Sort, Scatter, Overwrite, FakeQuantise)
+    kind.__name__.lower(): kind
+    for kind in (Composite, Reduce, Product, Softmax, Scan, Sort, Scatter, Overwrite, FakeQuantise)
 }
 
 
@@ -138,7 +153,7 @@ def is_check(arguments: Any) -> bool:
 
 # `(tuple, position)`, for a tuple whose type Relax does not know.
 FIELD = "vm.builtin.tuple_getitem"
-# `(shape)` is the same shape, with dims into which TVM cannot look.
+# `(shape or tensor)` is the same, with dims into which TVM cannot look.
 HIDE = "vm.builtin.copy"
 # `(int64 vector)` is its elements as a shape.
 READ_INTS = "vm.builtin.tensor_to_shape"

@@ -12,9 +12,10 @@ from tvm import relax
 from .. import dialect
 from ..errors import GraphError
 from ..symbolic import dtypes
+from ..tir import literals
 from . import dims, maths, spans
 from .dims import Dim
-from .kernel import fold
+from .kernel import fold, sum_over
 from .movement import Movement, broadcast_element, broadcasts_statically, suits_relax
 from .tensors import SMALL
 from .values import Tensor
@@ -64,6 +65,7 @@ class Arithmetic(Movement):
         shape = self.broadcast_shapes(*(x.shape for x in operands))
         dtype = dtype or operands[0].dtype
         plain = operands[-1].dtype in PLAIN and suits_relax(*operands) and not _invites_folding(operands)
+        plain = plain and not any(map(_is_inexact_literal, operands))
         if plain and all(broadcasts_statically(x.shape, shape) for x in operands):
             return self.op(relax_op(*map(self.expr, operands)), shape, dtype)
         return self.map(function, *operands, dtype=dtype)
@@ -144,8 +146,9 @@ class Arithmetic(Movement):
     def _reduce(self, kind: str, x: Tensor, axes: list[int], shape: Sequence[Dim]) -> Tensor:
         extents: list[Any] = [x.shape[axis] for axis in axes]
         count = dims.product(extents)
-        # Relax leaves the result of an empty reduction unwritten, and its max and min drop NaN.
-        plain = x.dtype in PLAIN and x.known is None and dims.proves(count > 0) and suits_relax(x)
+        # Relax leaves the result of an empty reduction unwritten, and its max and min drop NaN. On CUDA it
+        # also runs a block for a result that is empty.
+        plain = x.dtype in PLAIN and x.known is None and dims.proves(x.size > 0) and suits_relax(x)
         if plain and (kind in ("sum", "prod") or (kind == "mean" and x.dtype in dtypes.FLOATS)):
             return self.op(getattr(relax.op, kind)(self.expr(x), axes, keepdims=True), shape, x.dtype)
         if kind == "mean":
@@ -193,9 +196,26 @@ class Arithmetic(Movement):
             self._matrix_operand(x, batch, [None, depth]),
             self._matrix_operand(y, batch, [depth, None]),
         )
-        call = relax.op.matmul(self.expr(left), self.expr(right), out_dtype=accumulator(left.dtype))
-        product = self.op(call, shape, dtypes.working(left.dtype))
+        if _trips_dlight(left, right):
+            product = self._product_kernel(left, right, shape)
+        else:
+            call = relax.op.matmul(self.expr(left), self.expr(right), out_dtype=accumulator(left.dtype))
+            product = self.op(call, shape, dtypes.working(left.dtype))
         return self.cast(self.zero_if_empty(product, depth), a.dtype)
+
+    def _product_kernel(self, a: Tensor, b: Tensor, shape: Sequence[Dim]) -> Tensor:
+        b = replace(b)  # a parameter of its own, even if it is `a`
+        with self.kernel("matmul", shape, dialect.Product()) as k:
+            k.take(a, b)
+            out = k.output(shape, dtypes.working(a.dtype))
+            *batch, row, column = k.index
+
+            def term(j: Any) -> Any:
+                left = broadcast_element(a, [*batch, row, j], [*shape[:-2], *a.shape[-2:]])
+                return left * broadcast_element(b, [*batch, j, column], [*shape[:-2], *b.shape[-2:]])
+
+            out[k.index] = sum_over([a.shape[-1]], out.dtype, term)
+        return out.tensor
 
     def factors(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """Operands for a product of Relax, which must have one dtype. Halves stay narrow if they can."""
@@ -273,9 +293,24 @@ def identity(kind: str, dtype: str) -> Any:
     return {"sum": 0, "prod": 1, "max": low, "min": high, "all": True, "any": False}[kind]
 
 
+def _trips_dlight(a: Tensor, b: Tensor) -> bool:
+    """Whether plain TVM cannot be given this product for CUDA.
+
+    For one column, its kernel writes past the result. For float16 of unknown size, it compiles for minutes.
+    """
+    return b.shape[-1] == 1 or (a.dtype == "float16" and not dims.is_static([*a.shape, *b.shape]))
+
+
 def _invites_folding(operands: Sequence[Tensor]) -> bool:
     """Whether TVM would simplify unsoundly, as it does x * 0, 0 / x, x - x and x == x."""
     if operands[-1].dtype not in dtypes.FLOATS or len(operands) != 2:
         return False
     a, b = operands
     return a is b or any(x.rank == 0 and x.constant is not None and x.constant == 0 for x in operands)
+
+
+def _is_inexact_literal(x: Tensor) -> bool:
+    """Whether Relax would make it a literal, and then print too few of its digits in CUDA source."""
+    if x.dtype != "float64" or x.rank or x.constant is None:
+        return False
+    return not literals.prints_exactly(float(x.constant))

@@ -16,7 +16,7 @@ from tvm import s_tir, tirx
 from .. import dialect
 from ..errors import UnsupportedError
 from ..symbolic import dtypes, encoding
-from ..tir import words
+from ..tir import literals, words
 from ..tir.writer import Writer, allocation, block, buffer, int64
 from .dims import Dim, Sym
 from .scalar import Complex, Scalar, active_kernel, scalar, stored, truth
@@ -131,6 +131,8 @@ class Kernel:
         reads, writes = list(self.inputs.values()), [output.buffer for output in self.outputs]
         body = self.writer.end(first=[*map(allocation, self._cells.values())])
         body = words.widen(body) if self.wraps_words else body
+        hides_literals = literals.has_inexact(body)
+        body = literals.as_bits(body) if hides_literals else body
         if 0 in self.domain:
             body, extents, self._axes = tirx.Evaluate(0), [], []
         loops = [tirx.Var(f"i{axis}", "int64") for axis in range(len(extents))]
@@ -151,6 +153,7 @@ class Kernel:
         attributes = {"tirx.noalias": True, "s_tir": True, **_NEVER_FUSED, **dialect.attributes(composite)}
         attributes |= {dialect.PINNED: True} if self.is_pinned else {}
         attributes |= {dialect.WIDE_WORDS: True} if self.wraps_words else {}
+        attributes |= {dialect.LITERALS_AS_BITS: True} if hides_literals else {}
         return function.with_attr(attributes), scalars
 
     def _spans(self, index: Scalar, size: Dim) -> bool:

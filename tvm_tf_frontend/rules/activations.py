@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from ..emit import Builder, Tensor, maths
-from ..symbolic import dtypes
+from .. import dialect
+from ..emit import Builder, Tensor, dims, kernel, maths
 from .registry import rule
 
 _SELU_SCALE = 1.0507009873554804934193349852946
@@ -99,19 +99,37 @@ def _backward(b: Builder, gradient: Tensor, x: Tensor, function: Callable[[Any, 
 
 @rule("Softmax")
 def softmax(b: Builder, x: Tensor) -> Tensor:
-    return _over_classes(b, relax.op.nn.softmax, x)
+    return _over_classes(b, x, logarithm=False)
 
 
 @rule("LogSoftmax")
 def log_softmax(b: Builder, x: Tensor) -> Tensor:
-    return _over_classes(b, relax.op.nn.log_softmax, x)
+    return _over_classes(b, x, logarithm=True)
 
 
-def _over_classes(b: Builder, operator: Callable[..., relax.Expr], x: Tensor) -> Tensor:
+def _over_classes(b: Builder, x: Tensor, *, logarithm: bool) -> Tensor:
     b.require(x.rank > 0, "the logits must have at least one axis")
     if 0 in x.shape:
         return x
-    return b.cast(b.op(operator(b.expr(b.widen(x)), x.rank - 1), x.shape, dtypes.working(x.dtype)), x.dtype)
+    wide = b.widen(x)
+    if not dims.proves(dims.product(x.shape[:-1]) > 0):
+        # On CUDA, Relax's operator runs a block even if there is no row.
+        return b.cast(_softmax_kernel(b, wide, logarithm), x.dtype)
+    operator = relax.op.nn.log_softmax if logarithm else relax.op.nn.softmax
+    return b.cast(b.op(operator(b.expr(wide), x.rank - 1), x.shape, wide.dtype), x.dtype)
+
+
+def _softmax_kernel(b: Builder, x: Tensor, logarithm: bool) -> Tensor:
+    with b.kernel("softmax", x.shape[:-1], dialect.Softmax(logarithm)) as k:
+        k.take(x)
+        out, lowest = k.output(x.shape, x.dtype), maths.scalar(-np.inf, x.dtype)
+        peak = kernel.fold(x.shape[-1:], lowest, lambda most, i: maths.maximum(most, x[*k.index, i]))
+        total = kernel.sum_over(x.shape[-1:], x.dtype, lambda i: maths.exp(x[*k.index, i] - peak))
+        scale = kernel.kept(maths.log(total)) if logarithm else total
+        with kernel.loop(x.shape[-1]) as i:
+            shifted = x[*k.index, i] - peak
+            out[*k.index, i] = shifted - scale if logarithm else maths.exp(shifted) / scale
+    return out.tensor
 
 
 @rule("SoftmaxCrossEntropyWithLogits")

@@ -28,8 +28,9 @@ _EXP_SERIES = [1 / math.factorial(n) for n in reversed(range(14))]
 
 
 def fresh(b: Builder) -> Source:
-    key = philox.fresh_key(b)
-    return lambda: RandomStream(*(maths.scalar(part, "uint64") for part in (key, 0, 0)))
+    # As a tensor: TVM's passes for CUDA take minutes over Philox's rounds of a dim.
+    key = b.full([], philox.fresh_key(b), "uint64")
+    return lambda: RandomStream(*(maths.scalar(part, "uint64") for part in (key[()], 0, 0)))
 
 
 def seeded(b: Builder, seed: Tensor) -> Source:

@@ -8,7 +8,7 @@ from tvm import relax, tirx
 from tvm.relax import transform
 
 from ... import dialect
-from ...tir import words
+from ...tir import literals, words
 from . import ops
 
 _DISPATCHED = {"sort", "argsort", "topk", "cumsum", "cumprod", "bucketize", "multinomial_from_uniform"}
@@ -23,6 +23,8 @@ def legalize(mod: tvm.IRModule) -> tvm.IRModule:
     for name, function in mod.functions_items():
         if dialect.WIDE_WORDS in function.attrs:
             mod[name] = words.narrow(function)
+        if dialect.LITERALS_AS_BITS in function.attrs:
+            mod[name] = literals.from_bits(mod[name])
     return mod
 
 
