@@ -42,6 +42,7 @@ QUICK = {
         "MatMul", lambda a, b: tf.reshape(a, [5, 7]) @ tf.reshape(b, [7, 1]), floats(35), floats(7)
     ),
     "tiny float64": case("Mul", lambda x: x * 1.2345678912345e-20 * 1e20, floats(5, dtype="float64")),
+    "zero over NaN": case("RealDiv", lambda x: 0.0 / x, np.float32([np.nan, 0, -2])),
     "sum of no rows": case("Sum", rows_of_five(lambda x: tf.reduce_sum(x, 1)), floats(0, 5)),
     "softmax of no rows": case("Softmax", rows_of_five(tf.nn.softmax), floats(0, 5)),
     "softmax": case("LogSoftmax", lambda x: [tf.nn.softmax(x), tf.nn.log_softmax(x)], floats(3, 5) * 60),

@@ -411,7 +411,7 @@ def _divide(a: Scalar, b: Scalar) -> Scalar:
     if b.literal == 0:  # TVM refuses a literal zero
         return a * float(np.copysign(np.inf, b.expr.value))
     if a.literal == 0:  # and would fold this to 0, also for 0 / 0
-        return where((b < 0) | (b > 0), Scalar(tirx.copysign(a.expr, b.expr), b), np.nan)
+        return where(absolute(b) > 0, Scalar(tirx.copysign(a.expr, b.expr), b), np.nan)
     return _primitive(tirx.Div)(a, b)
 
 

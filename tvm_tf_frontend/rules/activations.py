@@ -123,12 +123,21 @@ def _softmax_kernel(b: Builder, x: Tensor, logarithm: bool) -> Tensor:
     with b.kernel("softmax", x.shape[:-1], dialect.Softmax(logarithm)) as k:
         k.take(x)
         out, lowest = k.output(x.shape, x.dtype), maths.scalar(-np.inf, x.dtype)
-        peak = kernel.fold(x.shape[-1:], lowest, lambda most, i: maths.maximum(most, x[*k.index, i]))
-        total = kernel.sum_over(x.shape[-1:], x.dtype, lambda i: maths.exp(x[*k.index, i] - peak))
-        scale = kernel.kept(maths.log(total)) if logarithm else total
+
+        def higher(most: Any, i: Any) -> Any:
+            """This drops NaN, which reaches the whole row through the total."""
+            return maths.where(x[*k.index, i] > most, x[*k.index, i], most)
+
+        peak = kernel.fold(x.shape[-1:], lowest, higher)
+        total = kernel.Local(0, x.dtype)
         with kernel.loop(x.shape[-1]) as i:
             shifted = x[*k.index, i] - peak
-            out[*k.index, i] = shifted - scale if logarithm else maths.exp(shifted) / scale
+            power = kernel.kept(maths.exp(shifted))
+            total.value += power
+            out[*k.index, i] = shifted if logarithm else power
+        scale = kernel.kept(maths.log(total.value)) if logarithm else total.value
+        with kernel.loop(x.shape[-1]) as i:
+            out[*k.index, i] = out[*k.index, i] - scale if logarithm else out[*k.index, i] / scale
     return out.tensor
 
 
