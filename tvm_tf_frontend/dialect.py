@@ -153,7 +153,7 @@ def is_check(arguments: Any) -> bool:
 
 # `(tuple, position)`, for a tuple whose type Relax does not know.
 FIELD = "vm.builtin.tuple_getitem"
-# `(shape or tensor)` is the same, with dims into which TVM cannot look.
+# `(shape)` is the same shape, with dims into which TVM cannot look.
 HIDE = "vm.builtin.copy"
 # `(int64 vector)` is its elements as a shape.
 READ_INTS = "vm.builtin.tensor_to_shape"

@@ -22,6 +22,7 @@ from ..runtime.feeds import as_default
 from ..runtime.interface import ATTRIBUTE, Interface, Signature, TensorSpec
 from ..symbolic import dtypes
 from ..tf.load import Source
+from .casts import forgetting_shapes, typed_as
 from .invariants import Loop
 from .unsupported import NoRule, unsupported_error
 from .walker import Walker
@@ -82,7 +83,7 @@ def convert(
     module = _publish(tvm.transform.Sequential(tidy)(blocks.get()))
     for name, function in module.functions_items():
         if isinstance(function, relax.Function):
-            module[name] = _with_named_parameters(function)
+            module[name] = _after_tidying(function)
     interface = Interface(
         inputs=signatures[0].inputs,
         outputs=signatures[0].outputs,
@@ -187,14 +188,18 @@ def _publish(module: tvm.IRModule) -> tvm.IRModule:
     return relax.transform.NormalizeGlobalVar()(module) if functions else module
 
 
-def _with_named_parameters(function: relax.Function) -> relax.Function:
-    """Parameters get TensorFlow's names back. The body uses aliases, whose names will do in CUDA source."""
+def _after_tidying(function: relax.Function) -> relax.Function:
+    """Add what tidying would remove.
+
+    Parameters get TensorFlow's names back, and the body uses aliases, whose names will do in CUDA source.
+    """
+    body = forgetting_shapes(function.body)
     named = {x: relax.Var(node_name(x.name), x.ty) for x in function.params if node_name(x.name) != x.name}
-    if not named:
+    if named:
+        aliases = relax.BindingBlock([relax.VarBinding(*pair) for pair in named.items()])
+        body = typed_as(relax.SeqExpr([aliases, *body.blocks], body.body), body)
+    if body.same_as(function.body):
         return function
-    aliases = relax.BindingBlock([relax.VarBinding(*pair) for pair in named.items()])
-    body = relax.SeqExpr([aliases, *function.body.blocks], function.body.body)
-    relax.expr._update_type(body, function.body.ty)  # normalising would infer it all again
     parameters = [named.get(x, x) for x in function.params]
     return relax.Function(parameters, body, function.ret_ty, function.is_pure, function.attrs)
 

@@ -337,10 +337,8 @@ class TensorEmitter(Emitter):
         ty = self.tensor_type(shape, dtype)
         if not dims.is_static(shape) and getattr(expr.ty, "shape", None) is not None:
             # Forget the old shape first. CanonicalizeBindings takes a cast from [m] to [n] for a
-            # definition of n, and then rewrites only some of its uses. It would see through a cast to an
-            # unknown shape, since FuseTIR runs it a second time.
-            hidden = relax.TensorType(dtype=ty.dtype, ndim=ty.ndim)
-            expr = self.bind(relax.op.call_pure_packed(dialect.HIDE, expr, ty_args=hidden))
+            # definition of n, and then rewrites only some of its uses.
+            expr = self.match(expr, relax.TensorType(dtype=ty.dtype, ndim=ty.ndim))
         return self.match(expr, ty, dims.symbols(shape))
 
 

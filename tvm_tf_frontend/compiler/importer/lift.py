@@ -52,8 +52,6 @@ class Lifter:
 
     def _value(self, binding: relax.VarBinding) -> Node | None:
         value, ty = binding.value, binding.var.ty
-        if _hides_dims(value) and isinstance(source := self.values.get(value.args[0]), Node):
-            return None if isinstance(source, Input) else source
         if not is_typed(ty):
             return None
         if isinstance(value, tvm.ir.Var | tvm.ir.GenericConst):
@@ -180,11 +178,6 @@ def _as_overwrite(node: Map) -> Overwrite | None:
     if base.shape != node.shape or any(ix.axes_in(x) or scalar.loads(x) for x in offsets):
         return None
     return Overwrite(node.shape, node.dtype, (base, update), ((0,) * len(here), offsets))
-
-
-def _hides_dims(value: Any) -> bool:
-    callee = value.op if isinstance(value, tvm.ir.Call) else None
-    return isinstance(callee, relax.ExternFunc) and callee.global_symbol == dialect.HIDE
 
 
 def _is_pinned(function: tirx.PrimFunc | None) -> bool:
