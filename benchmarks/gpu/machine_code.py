@@ -44,9 +44,9 @@ def _cases() -> dict[str, tuple[Callable[[Any], Any], list[int | None]]]:
         "product, 2048 rows": (product, [2048, 1024]),
         "product, 128 rows": (product, [128, 768]),
         "product, unknown rows": (product, [None, 1024]),
-        "3×3 convolution, batch 64": (convolution, [64, 28, 28, 128]),
-        "3×3 convolution, batch 1": (convolution, [1, 28, 28, 128]),
-        "3×3 convolution, unknown size": (convolution, [None, None, None, 128]),
+        "3x3 convolution, batch 64": (convolution, [64, 28, 28, 128]),
+        "3x3 convolution, batch 1": (convolution, [1, 28, 28, 128]),
+        "3x3 convolution, unknown size": (convolution, [None, None, None, 128]),
     }
 
 

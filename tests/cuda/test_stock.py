@@ -131,7 +131,7 @@ def test_the_emulator_catches_an_access_beyond_a_tensor():
         builder.emit_func_output(builder.emit_te(pick, x, i))
     main = stock.load(builder.get())["main"]
     with pytest.raises(RuntimeError, match="element 3 of 3 is out of bounds"):
-        main(*(tvm.runtime.tensor(array, tvm.cuda()) for array in (floats(3), np.int64([3]))))
+        main(*(tvm.runtime.tensor(array, tvm.cuda()) for array in (floats(3), np.int64([3])))).numpy()
 
 
 @pytest.mark.parametrize("name", ["rnn/while/x", "a//b", "1st", "x:0", "a::b", ":61:", "é>ü", "a.b-c_1"])

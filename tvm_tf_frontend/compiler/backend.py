@@ -11,11 +11,11 @@ from .calls import Launch
 from .ir.control import OpaqueKernel
 from .ir.graph import Effect, Graph
 from .passes.fuse import FusedKernel
-from .passes.patterns import Pass
+from .passes.patterns import Stage
 
 
 class Backend(Protocol):
-    def passes(self) -> Sequence[Pass]:
+    def passes(self) -> Sequence[Stage]:
         """Its own, which follow those that all targets share."""
 
     def kernels(self, nodes: Graph, iteration: Index) -> Sequence[FusedKernel | Effect]:
