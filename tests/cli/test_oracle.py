@@ -185,7 +185,8 @@ def test_tensorflow_is_kept_off_any_gpu(monkeypatch, pinned):
         return session(graph=graph, config=config)
 
     monkeypatch.setattr(concrete, "_call_flat", calling)
-    monkeypatch.setattr(v1, "Session", opening)
+    # Importing `tensorflow.compat.v1`, as tf-keras does, rebinds `tf.compat.v1` to a copy.
+    monkeypatch.setattr(tf.compat.v1, "Session", opening)
     assert answer(function, X) == X * X
     assert places == [{"GPU": 0} if pinned else "CPU"]
 

@@ -113,7 +113,7 @@ def test_verify_finds_the_first_node_that_diverges(tvm_tf, write_graph, monkeypa
 
 
 def test_verify_knows_a_random_model_and_a_stale_library(tvm_tf, write_graph, files):
-    outcome = tvm_tf("verify", write_graph(lambda: tf.random.uniform([8], name="y")))
+    outcome = tvm_tf("verify", write_graph(lambda: tf.identity(tf.random.uniform([8]), "y")))
     assert outcome.code == 0 and "'y' is random" in outcome.out
     proto = graph_def(dense)
     node(proto, "y").op = "Neg"
