@@ -167,6 +167,13 @@ def test_one_build_serves_every_number_of_rows(constant):
         assert_close(product(x, w), x.astype("float64") @ w, 3e-6)
 
 
+@pytest.mark.parametrize(("rows", "terms", "columns"), [(1, 771, 200), (4, 5003, 37), (2, 7, 20000)])
+def test_few_rows_read_large_weights_as_several_streams(rows, terms, columns):
+    rng = np.random.default_rng(0)
+    x, w = random(rng, (rows, terms)), random(rng, (terms, columns))
+    assert_close(run(lambda _, x: op.matmul(x, const(w)), [x]), x.astype("float64") @ w, 3e-6)
+
+
 def test_sum_of_no_terms_is_zero():
     arrays = [np.ones((5, 0), "float32"), np.ones((0, 20), "float32")]
     actual = run(lambda _, a, b: op.matmul(a, b), arrays, [[None, "k"], ["k"]])

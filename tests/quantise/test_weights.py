@@ -46,6 +46,18 @@ def test_kernels_widen_to_the_rounded_values(storage, target):
 
 
 @pytest.mark.parametrize("storage", STORAGES)
+def test_one_row_streams_large_weights_in_a_loop(storage):
+    """Odd iterations take the panels backwards, and the terms do not divide among the streams."""
+    x, weights = normal(1, 1101), dense(1101, 1101)
+
+    def function(x):
+        return tf.while_loop(lambda *_: True, lambda x: [x @ weights], [x], maximum_iterations=3)[0]
+
+    rounded = encoding.rounded(weights, 1101, storage).values().astype("float64")
+    assert snr(ttf.compile(traced(function, x), weights=storage)(x), x @ rounded @ rounded @ rounded) > 110
+
+
+@pytest.mark.parametrize("storage", STORAGES)
 def test_convolutions_and_weights_on_the_left(storage):
     full, depthwise, left = filters(3, 3, 32, 64), normal(5, 5, 64, 1) / 5, dense(64, 64)
 

@@ -23,6 +23,8 @@ from .widening import Scales
 PANEL = ix.symbol("panel", is_size=True)
 # Each K block starts its sums afresh, which keeps the rounding error of a long one small.
 _LONGEST_K_BLOCK = 2048
+# Larger weights are likely to come from memory, where a core draws more from several streams than from one.
+_STREAMED_BYTES, _FRONTS = 2**19, 4
 
 
 @dataclass(eq=False, repr=False)
@@ -106,7 +108,13 @@ class GemmSchedule(Schedule):
         else:
             fitting = cache // 4 // (min(terms, ix.estimate(gemm.depth[-1], 256)) * left_item * tile.rows)
             self.block = even_part(self.tiles, max(fitting, 24 if weight_bytes > cache // 2 else 4))
-        self.prefetches = gemm.is_packed and weight_bytes > cache // 16 and self.tiles != 1
+        # With at most one multiply-add to each byte of weights, the memory sets the pace.
+        is_thin = self.tiles == 1 and isinstance(self.rows, int) and self.rows <= item
+        is_streamed = gemm.is_packed and is_thin and weight_bytes > _STREAMED_BYTES
+        self.fronts = _FRONTS if is_streamed else 1
+        # A thin tile's own loads run far enough ahead, unless widening takes most of its instructions.
+        lags = is_streamed and item < 4
+        self.prefetches = lags or (gemm.is_packed and weight_bytes > cache // 16 and self.tiles != 1)
         result_bytes = ix.estimate(gemm.size) * dtypes.item_size(kernel.output.dtype)
         self.prefetches_result = len(gemm.depth) == 1 and self.k_blocks == 1 and result_bytes > cache // 4
         left_bytes = ix.estimate(gemm.inputs[0].size, 1) * left_item
@@ -270,7 +278,8 @@ class GemmSchedule(Schedule):
                 right = Stream.of(self.packed, tile.starts(0), tile.columns)
             for done, count in self._stages(terms, places[len(sums) :], panel):
                 moved = [stream.after(done) for stream in ahead]
-                tiles.accumulate(code, tile, sums, left.after(done), right.after(done), count, moved, scales)
+                operands = left.after(done), right.after(done)
+                tiles.accumulate(code, tile, sums, *operands, count, moved, scales, self.fronts)
 
     def _scales(self, place: dict[Expr, Index], panel: Index) -> Scales | None:
         tile, memories = self.gemm.tile, self.operands.inputs[2 : len(self.gemm.inputs)]
@@ -319,6 +328,8 @@ class GemmSchedule(Schedule):
         sharers, step = self.sharers
         share = (ix.minimum(slot, sharers - 1) * self.together + inner) * self.chunk * step
         first = start + (self.together - inner) * self.chunk * tile.pitch + share
+        if self.turns_back and self.k_blocks == 1:  # the next panel is then the one before
+            first -= self.gemm.iteration % 2 * 2 * self.together * self.chunk * tile.pitch
         reach = step * tile.step if isinstance(step, int) else 1
         return Stream.of(weights, [first + k for k in range(0, reach, line)], step)
 

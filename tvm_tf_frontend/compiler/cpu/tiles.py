@@ -242,8 +242,12 @@ def accumulate(
     terms: Index,
     ahead: Sequence[Stream] = (),
     scales: widening.Scales | None = None,
+    fronts: int = 1,
 ) -> None:
-    """Add `terms` products to each sum, and meanwhile fetch `ahead` into the level 2 cache."""
+    """Add `terms` products to each sum, and meanwhile fetch `ahead` into the level 2 cache.
+
+    fronts: into how many stretches a known number of terms is cut, to be read side by side.
+    """
     streams = [_settled(code, stream) for stream in (left, right, *ahead)]
     steps = terms // tile.step
     unroll = _unrolling(tile, left, steps) if isinstance(steps, int) else 1
@@ -251,18 +255,27 @@ def accumulate(
     if tile.takes_turns and isinstance(steps, int) and 1 < wanted <= steps:
         ways += [accumulators(code, tile, len(sums), sums[0][0].dtype) for _ in range(wanted - 1)]
         unroll = wanted
-    stride = unroll * tile.step
-    if steps // unroll != 0:
-        with code.strided(steps // unroll, [(x.first, x.step * stride) for x in streams]) as firsts:
-            for term in range(0, stride, tile.step):
+    if not isinstance(steps, int) or steps < fronts * unroll:
+        fronts = 1
+    unroll = math.ceil(unroll / fronts) * fronts
+    stride, iterations = unroll * tile.step, steps // unroll
+    advance = stride // fronts
+    if iterations != 0:
+        offsets = [
+            front * iterations * advance + term
+            for term in range(0, advance, tile.step)
+            for front in range(fronts)
+        ]
+        with code.strided(iterations, [(x.first, x.step * advance) for x in streams]) as firsts:
+            for term, way in zip(offsets, itertools.cycle(ways)):
                 rows, columns, *fetched = (
-                    x.at(code.opaque(first + term * x.step) if term else first)
+                    x.at(code.opaque(first + term * x.step) if term != 0 else first)
                     for x, first in zip(streams, firsts, strict=True)
                 )
                 for stream in fetched:
                     for start in stream.starts:
                         code.prefetch(stream.memory, start)
-                _step(code, tile, ways[term // tile.step % len(ways)], rows, columns, tile.step, scales)
+                _step(code, tile, way, rows, columns, tile.step, scales)
     for other in ways[1:]:
         for total, part in zip(itertools.chain(*sums), itertools.chain(*other), strict=True):
             total.set(tir.arithmetic("add", total.get(), part.get(), total.dtype, total.count))
