@@ -46,3 +46,11 @@ def test_axes_merge_only_where_every_address_allows():
     i, j, k = at = nests.positions((N, 3, 8))
     axes, _ = nests.merge([i, j, k], [nests.flatten(at, (N, 3, 8)), k])
     assert [ix.extent(axis) for axis in axes] == [N * 3, 8]
+
+
+@pytest.mark.parametrize(("divisor", "extents"), [(64, [8, 64]), (80, [32, 16]), (12, [512])])
+def test_an_axis_splits_where_that_frees_a_long_run_of_its_division(divisor, extents):
+    (i,) = nests.positions((512,))
+    axes, (address,) = nests.split([i], [i // divisor * 1000 + i % divisor])
+    assert [ix.extent(axis) for axis in axes] == extents
+    assert ix.stride(address, axes[-1]) == (1 if len(axes) == 2 else None)

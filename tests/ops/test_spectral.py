@@ -26,6 +26,8 @@ CASES = [
     raw("RFFT", input=floats(2, 9), fft_length=fixed([8]), label="fed"),
     *(raw("RFFT", input=floats(2, 410) / 20, fft_length=[n], label=f"paired-{n}") for n in (400, 262)),
     raw("AudioSpectrogram", input=floats(500, 2), window_size=200, stride=70, label="paired"),
+    raw("RFFT", input=floats(0, 300), fft_length=[256], label="paired-empty"),
+    case("RFFT", lambda x: tf.signal.stft(x, 400, 160, 512), floats(2, 1000) / 20, label="speech"),
     raw("RFFT", input=floats(3), fft_length=fixed([4]), raises=True),
     raw("IRFFT", input=signal(2, 6), fft_length=[8]),
     raw("IRFFT", input=signal(2), fft_length=fixed([4]), raises=True),

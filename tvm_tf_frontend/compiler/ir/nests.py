@@ -1,11 +1,14 @@
 """Shapes as loop nests: flat addresses, and reshaping a nest to suit the addresses inside it."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from ...symbolic import algebra as ix
 from ...symbolic.algebra import Expr, Index, Shape
 from . import dims, scalar
+
+_SHORTEST_RUN = 8
 
 
 def positions(shape: Sequence[Index], name: str = "out") -> tuple[Index, ...]:
@@ -72,7 +75,10 @@ def invert(address: Index, axes: Sequence[Expr], position: Index, size: Index) -
 
 
 def split(axes: Sequence[Expr], values: Sequence[Index]) -> tuple[list[Expr], list[Any]]:
-    """Split every axis that is divided by a factor of its extent, so that the division goes."""
+    """Split every axis that is divided by a factor of its extent, so that the division goes.
+
+    Where the two only share a large factor, the division leaves the inner part, which can be vectorised.
+    """
     axes, values = list(axes), list(values)
     while found := next(filter(None, (_split_point(value, axes) for value in ix.walk(*values))), None):
         whole, outer, inner = found
@@ -100,6 +106,8 @@ def _split_point(value: Expr, axes: Sequence[Expr]) -> tuple[Expr, Expr, Expr] |
     for whole in axes:
         step = ix.stride(numerator, whole)
         inner = None if step is None else ix.exact_quotient(divisor, step)
+        if isinstance(inner, int) and isinstance(size := ix.extent(whole), int) and size % (inner or 1):
+            inner = common if (common := math.gcd(size, inner)) >= _SHORTEST_RUN else None
         outer = None if inner is None else ix.exact_quotient(ix.extent(whole), inner)
         if inner is not None and outer is not None and not {inner, outer} & {0, 1}:
             return whole, ix.fresh_axis(outer), ix.fresh_axis(inner)

@@ -6,11 +6,12 @@ subsequences, and so no bit reversal is needed.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ...emit import dims, maths
+from ...emit import buffers, dims, maths
 from ...emit.builder import Builder
 from ...emit.dims import Dim
 from ...emit.maths import Complex
@@ -30,9 +31,7 @@ def forward(b: Builder, x: Tensor, axis: int = -1) -> Tensor:
         return b.cast(x, dtype)
     moved = b.move_axis(x, axis, -1)
     *batch, length = moved.shape
-    rows = b.reshape(moved, [dims.product(batch), length])
-    radices = _radices(length)
-    result = _by_matrices(b, rows, radices) if radices else _at_any_length(b, b.cast(rows, dtype))
+    result = _of_rows(b, b.reshape(moved, [dims.product(batch), length]))
     return b.move_axis(b.reshape(result, moved.shape), -1, axis)
 
 
@@ -40,24 +39,22 @@ def forward_real(b: Builder, x: Tensor) -> Tensor:
     """The frequencies that are not negative, along the last axis of a real tensor."""
     *batch, length = x.shape
     half = length // 2
-    if not isinstance(length, int) or length % 2 or length <= _LARGEST_RADIX:
+    radices = _radices(half)
+    if not isinstance(length, int) or length % 2 or length <= _LARGEST_RADIX or not radices or 0 in batch:
         return b.slice_axis(forward(b, x), x.rank - 1, 0, dims.minimum(half + 1, length))
     # Pairs of samples make a complex signal of half the length, whose spectrum is then taken apart.
-    dtype = dtypes.complex_of(x.dtype)
-    z = forward(b, b.compute([*batch, half], dtype, lambda *i: _pair(x, *i), name="fft_pair"))
+    dtype, count = dtypes.complex_of(x.dtype), dims.product(batch)
+    # A copy: fused into the first stage's transpose, framing and windowing would take a sample at a time.
+    rows = buffers.read_rows(b, b.reshape(x, [count, length]), 0, count)
+    z = _by_matrices(b, lambda row, k, part: rows[row, 2 * k + part], count, 2, radices, x.dtype)
     turns = 1j * _roots(2, half + 1, length)[1].round(15)
     own, mirrored = (b.constant(weights / 2, dtype) for weights in (1 - turns, 1 + turns))
 
-    def element(*i: Any) -> Any:
-        *row, k = i
-        here, opposite = (z[*row, maths.where(j < half, j, 0)] for j in (k, half - k))
+    def element(row: Any, k: Any) -> Any:
+        here, opposite = (_joined(z, row, maths.where(j < half, j, 0)) for j in (k, half - k))
         return here * own[k] + opposite.conjugate() * mirrored[k]
 
-    return b.compute([*batch, half + 1], dtype, element, name="fft_split")
-
-
-def _pair(x: Tensor, *i: Any) -> Complex:
-    return Complex(x[*i[:-1], 2 * i[-1]], x[*i[:-1], 2 * i[-1] + 1])
+    return b.reshape(b.compute([count, half + 1], dtype, element, name="fft_split"), [*batch, half + 1])
 
 
 def inverse(b: Builder, z: Tensor, axis: int = -1) -> Tensor:
@@ -79,26 +76,37 @@ def _radices(length: Dim) -> list[int] | None:
     return sorted(radices, reverse=True)
 
 
-def _by_matrices(b: Builder, x: Tensor, radices: list[int]) -> Tensor:
-    """Between stages the axes are: row, subsequence, real or imaginary part, frequency."""
-    (count, length), radix = x.shape, radices[0]
-    dtype, rest = dtypes.real(x.dtype), length // radix
-    parts = 1 if x.dtype == dtype else 2
+def _of_rows(b: Builder, x: Tensor) -> Tensor:
+    real, dtype = dtypes.real(x.dtype), dtypes.complex_of(dtypes.real(x.dtype))
+    if not (radices := _radices(x.shape[1])):
+        return _at_any_length(b, b.cast(x, dtype))
+    parts = 1 if x.dtype == real else 2
+    z = _by_matrices(b, lambda row, k, part: _part(x[row, k], part), x.shape[0], parts, radices, real)
+    return b.compute(x.shape, dtype, lambda row, k: _joined(z, row, k), name="fft")
+
+
+def _by_matrices(
+    b: Builder, sample: Callable[[Any, Any, Any], Any], count: Dim, parts: int, radices: list[int], dtype: str
+) -> Tensor:
+    """The transforms of `count` rows of `sample(row, position, part)`, which has one part if it is real.
+
+    After each stage the axes are: row, subsequence, real or imaginary part, frequency.
+    """
+    radix, rest = radices[0], math.prod(radices[1:])
 
     def interleaved(row: Any, subsequence: Any, part: Any, p: Any) -> Any:
-        return _part(x[row, subsequence + rest * p], part)
+        return sample(row, subsequence + rest * p, part)
 
     first = b.compute([count, rest, parts, radix], dtype, interleaved, name="fft_gather")
     matrix = b.constant(_real_dft_matrix(radix)[:, : parts * radix].T, dtype)
     y = b.reshape(b.matmul(b.reshape(first, [count * rest, parts * radix]), matrix), [count, rest, 2, radix])
     for radix in radices[1:]:
         y = _matrix_stage(b, y, radix)
-    return b.compute(
-        x.shape,
-        dtypes.complex_of(dtype),
-        lambda row, k: Complex(y[row, 0, 0, k], y[row, 0, 1, k]),
-        name="fft",
-    )
+    return y
+
+
+def _joined(y: Tensor, row: Any, k: Any) -> Complex:
+    return Complex(y[row, 0, 0, k], y[row, 0, 1, k])
 
 
 def _matrix_stage(b: Builder, y: Tensor, radix: int) -> Tensor:
@@ -153,8 +161,8 @@ def _by_convolution(b: Builder, z: Tensor) -> Tensor:
     )
 
     def transform(rows: Tensor) -> Tensor:
-        if radices := _radices(padded):
-            return _by_matrices(b, rows, radices)
+        if _radices(padded):
+            return _of_rows(b, rows)
         return butterflies.transform(b, rows, butterflies.plan(b, *rows.shape))
 
     def signal_or_filter(row: Any, k: Any) -> Any:
