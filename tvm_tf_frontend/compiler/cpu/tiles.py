@@ -251,8 +251,8 @@ def accumulate(
     streams = [_settled(code, stream) for stream in (left, right, *ahead)]
     steps = terms // tile.step
     unroll = _unrolling(tile, left, steps) if isinstance(steps, int) else 1
-    ways, wanted = [sums], _SUMS_IN_FLIGHT // (len(sums) * tile.vectors)
-    if tile.takes_turns and isinstance(steps, int) and 1 < wanted <= steps:
+    ways, room = [sums], _SUMS_IN_FLIGHT // (len(sums) * tile.vectors)
+    if tile.takes_turns and isinstance(steps, int) and (wanted := min(room, steps)) > 1:
         ways += [accumulators(code, tile, len(sums), sums[0][0].dtype) for _ in range(wanted - 1)]
         unroll = wanted
     if not isinstance(steps, int) or steps < fronts * unroll:
