@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..emit import Builder, Dim, Tensor, dims, exact, kernel, maths
+from ..emit.movement import replaced
 from ..errors import GraphError
 from .lib import sampling
 from .lib.sampling import Sampling
@@ -61,9 +62,17 @@ def bilinear(b: Builder, x: Tensor, size: Tensor, *, align_corners: bool, half_p
         return b.cast(x, "float32")
     (*ys, down), (*xs, across) = _neighbours(b, rows), _neighbours(b, columns)
 
-    def element(n: Any, i: Any, j: Any, channel: Any) -> Any:
-        corners = [x[n, row[i], column[j], channel].astype("float32") for row in ys for column in xs]
-        return maths.where(unchanged, corners[0], interpolate(corners, down[i], across[j]))
+    def along_row(n: Any, row: Any, j: Any, channel: Any) -> Any:
+        left, right = (x[n, row, column[j], channel].astype("float32") for column in xs)
+        return maths.where(unchanged, left, _between(left, right, across[j]))
+
+    # Where several outputs lie between the same rows, those are interpolated once.
+    is_taller = dims.proves(rows.count >= rows.size)
+    stored = b.compute(replaced(shape, 1, rows.size), "float32", along_row) if is_taller else None
+
+    def element(n: Any, i: Any, *rest: Any) -> Any:
+        top, bottom = (along_row(n, y[i], *rest) if stored is None else stored[n, y[i], *rest] for y in ys)
+        return maths.where(unchanged, top, _between(top, bottom, down[i]))
 
     return b.compute(shape, "float32", element)
 
@@ -82,8 +91,11 @@ def _neighbours(b: Builder, grid: Grid) -> list[Tensor]:
 
 def interpolate(corners: Sequence[Any], down: Any, across: Any) -> Any:
     """Between the top left, top right, bottom left and bottom right values."""
-    top, bottom = (left + (right - left) * across for left, right in (corners[:2], corners[2:]))
-    return top + (bottom - top) * down
+    return _between(_between(corners[0], corners[1], across), _between(corners[2], corners[3], across), down)
+
+
+def _between(first: Any, second: Any, fraction: Any) -> Any:
+    return first + (second - first) * fraction
 
 
 @rule("ResizeNearestNeighbor")
