@@ -150,6 +150,19 @@ def test_polynomials_are_accurate_everywhere(name, target):
     np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))
 
 
+@pytest.mark.parametrize("target", ["llvm", "x86-64"])
+@pytest.mark.parametrize("name", ["exp", "tanh"])
+def test_float64_polynomials_are_accurate_everywhere(name, target):
+    every = np.random.default_rng(0).integers(0, 2**64, 20000, "uint64").view("float64")
+    special = [0, -0.0, np.inf, -np.inf, np.nan, 709.78, 709.79, -708.4, -745.1, -745.2]
+    x = np.concatenate([every, np.linspace(-750, 750, 50001), np.linspace(-3, 3, 50001), special])
+    actual = run(lambda _, tensor: getattr(op, name)(tensor), [x], target=target)
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(x.astype("longdouble")).astype("float64")
+    np.testing.assert_allclose(actual, expected, rtol=6e-16, atol=np.finfo("float64").smallest_subnormal)
+    np.testing.assert_array_equal(np.signbit(actual[expected == 0]), np.signbit(expected[expected == 0]))
+
+
 def test_atan2_is_accurate_in_every_quadrant_and_on_the_axes():
     sizes = np.float32([0, 1e-40, 1, 3e38, np.inf, np.nan, *np.geomspace(1e-3, 1e3, 300)])
     y, x = (grid.ravel() for grid in np.meshgrid(*[np.concatenate([sizes, -sizes])] * 2))

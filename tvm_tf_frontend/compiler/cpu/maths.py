@@ -1,6 +1,6 @@
 """Functions that LLVM would call one lane at a time, or that TIR lacks, in plain arithmetic.
 
-The float32 ones have a relative error below 6e-7, and keep NaN, infinity and the sign of zero.
+Their relative error is below 6e-7, or in float64 6e-16. They keep NaN, infinity and the sign of zero.
 The rough ones, for results that are then rounded to a byte, are within 2e-4.
 """
 
@@ -26,6 +26,7 @@ INSTRUCTIONS["popcount"] = "llvm.ctpop"
 
 _LOG2 = math.log(2)
 _LOG2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
+_WIDE_LOG2 = 0.6931471803691238, 1.9082149292705877e-10  # likewise, and the rest
 _LEAST_EXPONENT = -87.33654
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _WIDE_ROUNDER = 1.5 * 2**52
@@ -62,9 +63,8 @@ def _expand_one(value: Expr) -> Expr:
         return apply("not", apply("eq", x, x))
     if value.data == "pow" and value.args[1].op == "const" and value.args[1].data in (1, 2, 3):
         return {1: x, 2: mul(x, x), 3: mul(mul(x, x), x)}[value.args[1].data]
-    if value.dtype == "float32" and value.data in _FLOAT32:
-        return _FLOAT32[value.data](*value.args)
-    return value
+    function = {"float32": _FLOAT32, "float64": _FLOAT64}.get(value.dtype, {}).get(value.data)
+    return function(*value.args) if function else value
 
 
 def _cast(x: Expr, dtype: str) -> Expr:
@@ -336,6 +336,33 @@ def _acos(x: Expr) -> Expr:
     return select(less(x, 0), sub(math.pi, of_size), of_size)
 
 
+def _wide_round(x: Expr, factor: float) -> Expr:
+    return sub(fma(x, factor, _WIDE_ROUNDER), _WIDE_ROUNDER)
+
+
+def _wide_power_of_two(n: Expr) -> Expr:
+    return reinterpret(apply("shl", reinterpret(add(n, _WIDE_ROUNDER + 1023), "int64"), 52), "float64")
+
+
+def _wide_exp_parts(x: Expr) -> tuple[Expr, Expr]:
+    """q and n such that exp(x) is 1 + q times 2 to the power n."""
+    n = _wide_round(x, 1 / _LOG2)
+    r = fma(n, -_WIDE_LOG2[1], fma(n, -_WIDE_LOG2[0], x))
+    return fma(mul(r, r), _polynomial(r, [1 / math.factorial(k) for k in range(13, 1, -1)]), r), n
+
+
+def _wide_exp(x: Expr) -> Expr:
+    q, n = _wide_exp_parts(_clamp(x, -746, 710))
+    half = _wide_round(n, 0.5)
+    return mul(mul(add(q, 1), _wide_power_of_two(half)), _wide_power_of_two(sub(n, half)))
+
+
+def _wide_tanh(x: Expr) -> Expr:
+    q, n = _wide_exp_parts(mul(apply("min", 20, call("fabs", x)), 2))
+    expm1 = fma(q, _wide_power_of_two(n), sub(_wide_power_of_two(n), 1))
+    return call("copysign", div(expm1, add(expm1, 2)), x)
+
+
 def _exp2_tail(r: float) -> float:
     return _LOG2 + _LOG2**2 * r * _exp_tail(_LOG2 * r)
 
@@ -385,3 +412,4 @@ _FLOAT32: dict[str, Callable[..., Expr]] = {
     "asin": _asin,
     "acos": _acos,
 }
+_FLOAT64: dict[str, Callable[..., Expr]] = {"exp": _wide_exp, "tanh": _wide_tanh}
