@@ -41,6 +41,9 @@ QUICK = {
     "one column": case(
         "MatMul", lambda a, b: tf.reshape(a, [5, 7]) @ tf.reshape(b, [7, 1]), floats(35), floats(7)
     ),
+    "constant of an unknown size": case(
+        "BiasAdd", lambda x: tf.nn.bias_add(x, tf.constant([1.0, 2.0, 3.0])), floats(2, 3)
+    ),
     "tiny float64": case("Mul", lambda x: x * 1.2345678912345e-20 * 1e20, floats(5, dtype="float64")),
     "zero over NaN": case("RealDiv", lambda x: 0.0 / x, np.float32([np.nan, 0, -2])),
     "sum of no rows": case("Sum", rows_of_five(lambda x: tf.reduce_sum(x, 1)), floats(0, 5)),

@@ -6,6 +6,7 @@ forgets the old shape first, but tidying the module removes that step. So it is 
 
 from typing import Any
 
+import tvm
 from tvm import relax, tirx
 
 
@@ -34,7 +35,8 @@ def _block(block: Any) -> Any:
 def _bindings(binding: Any) -> list[Any]:
     value = binding.value
     if isinstance(binding, relax.MatchCast):
-        if not (_has_dims(value.ty) and _has_symbols(binding.ty)):
+        # KillAfterLastUse does not see a constant through two casts, and fails to free it.
+        if isinstance(value, tvm.ir.GenericConst) or not (_has_dims(value.ty) and _has_symbols(binding.ty)):
             return [binding]
         hidden = relax.Var(binding.var.name, relax.TensorType(dtype=value.ty.dtype, ndim=value.ty.ndim))
         return [relax.MatchCast(hidden, value, hidden.ty), relax.MatchCast(binding.var, hidden, binding.ty)]
