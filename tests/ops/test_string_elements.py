@@ -173,6 +173,7 @@ MORE = [
     ),
     case("TensorListConcatV2", tf.function(gathered, autograph=False), V),
     case("RaggedTensorToVariant", positive_rows, floats(0, 5)),
+    case("RaggedTensorFromVariant", ragged_map, V[:0], i64([0]), label="no rows"),
     *(
         case(
             "RaggedTensorFromVariant",

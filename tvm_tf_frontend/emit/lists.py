@@ -326,6 +326,9 @@ def _gather(
         element = get(b, values, position(i), tuple(shape))
         return b.expand_dims(b.with_shape(element, shape, "the elements must have one shape"), 0)
 
+    if values.dtype == "variant" and values.element is None:
+        b.require(dims.equal(count, 0), _UNKNOWN_SHAPE)
+        return spans.over(b.constant([], "uint8"), b.full([0, *shape], 0, "int64"), "variant")
     if _like(values).heap:
         return b.with_shape(_concatenate(b, count, row, _like(values), shape)[0], [count, *shape])
     whole = buffers.allocate(b, [count, *shape], values.dtype)

@@ -174,8 +174,11 @@ def from_variant(
 ) -> list[Tensor]:
     if not isinstance(encoded, Spans):
         raise UnsupportedError("its operand does not come from RaggedTensorToVariant")
-    shape, rows = encoded.shape, spans.pack(b, b.reshape(encoded, [encoded.size]))
-    levels = _uniform_levels(b, shape)
+    shape, levels = encoded.shape, _uniform_levels(b, encoded.shape)
+    if 0 in shape:  # with no row, TensorFlow too knows nothing of the values but their dtype
+        levels += [b.constant([0], "int64")] * (output_ragged_rank - len(levels))
+        return [*(b.cast(splits, Tsplits) for splits in levels), b.constant([], Tvalues)]
+    rows = spans.pack(b, b.reshape(encoded, [encoded.size]))
     rows = rows if shape else rows.heap
     while rows.dtype == "variant":
         levels.append(Rows.of(b, spans.lengths(b, rows)).splits)
