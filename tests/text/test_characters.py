@@ -35,8 +35,9 @@ def test_splitting(maxsplit):
             input=x, delimiter=separator, skip_empty=maxsplit < 0
         )
 
-    texts = strings(random_texts(random.Random(0), [*"aab, \n\0"], 300, 9))
-    calls = [[texts, strings(separator)] for separator in ("", " ", ",", "aa", "a,", "\0")]
+    rng, pieces = random.Random(0), [*"aab, \n\0", b"\xa0"]
+    texts = strings(random_texts(rng, pieces, 300, 9) + random_texts(rng, pieces, 300, 100))
+    calls = [[texts, strings(separator)] for separator in ("", " ", ",", "aa", "a,", "\0", b"\xa0")]
     assert assert_agree(split, compiled(split, TEXTS, tf.TensorSpec([], tf.string)), calls) == len(calls)
 
 

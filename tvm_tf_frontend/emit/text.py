@@ -11,6 +11,8 @@ from .values import Tensor
 
 # What a string holds before its first byte and after its last.
 END = -1
+# The bytes whose tests `find_all` gathers in one mask.
+_BLOCK = 32
 
 
 def span(start: Any, length: Any) -> Any:
@@ -75,6 +77,20 @@ class Text:
             position.value += step
         return position.value
 
+    def find_all(self, passes: Callable[[Any], Any], visit: Callable[[Any], None]) -> None:
+        """`visit(at)` for each byte that passes, in order.
+
+        A block's tests are first gathered as bits, by a loop that vectorises and has no branch to mispredict.
+        """
+        with kernel.loop((self.length + _BLOCK - 1) // _BLOCK) as block:
+            first, mask = kept(block * _BLOCK), Local(0, "uint32")
+            with kernel.loop(maths.minimum(self.length - first, _BLOCK)) as k:
+                mask.value |= passes(self.byte(first + k)).astype("uint32") << k.astype("uint32")
+            left = Local(mask.value, "int64")
+            with kernel.repeat_while(lambda: left.value > 0):
+                visit(kept(first + _trailing_zeros(left.value)))
+                left.value &= left.value - 1
+
     def stripped(self) -> "Text":
         start = self.skip(0, is_space)
         return self.part(start, maths.maximum(self.skip(self.length - 1, is_space, -1) + 1, start))
@@ -107,6 +123,10 @@ class Text:
             with kernel.otherwise():
                 end.value = 0
         return count.value
+
+
+def _trailing_zeros(bits: Any) -> Any:
+    return maths.popcount(((bits - 1) & ~bits).astype("uint64")).astype("int64")
 
 
 def between(byte: Any, first: str | int, last: str | int) -> Any:

@@ -80,17 +80,13 @@ def _character_bounds(text: Text, first: Any, count: Any) -> tuple[Any, Any, Any
 @rule("StringSplit", strings=True)
 def split(b: Builder, x: Spans, delimiters: Tensor, *, skip_empty: bool) -> list[Tensor]:
     def tokens(text: Text, delimiters: Text, add: Callable[[Any, Any], None]) -> None:
-        def is_plain(byte: Any) -> Any:
-            return delimiters.skip(0, lambda other: other != byte) == delimiters.length
+        def is_delimiter(byte: Any) -> Any:
+            return delimiters.skip(0, lambda other: other != byte) < delimiters.length
 
         with kernel.when(delimiters.length == 0), kernel.loop(text.length) as k:
             add(k, k + 1)
-        start = Local(maths.where((delimiters.length > 0) & (text.length > 0), 0, text.length + 1))
-        with kernel.repeat_while(lambda: start.value <= text.length):
-            end = text.skip(start.value, is_plain)
-            with kernel.when((end > start.value) | (not skip_empty)):
-                add(start.value, end)
-            start.value = end + 1
+        with kernel.when((delimiters.length > 0) & (text.length > 0)):
+            _between_gaps(text, is_delimiter, add, skip_empty=skip_empty)
 
     return _split(b, x, delimiters, tokens)
 
@@ -98,15 +94,7 @@ def split(b: Builder, x: Spans, delimiters: Tensor, *, skip_empty: bool) -> list
 @rule("StringSplitV2", strings=True)
 def split_v2(b: Builder, x: Spans, separator: Tensor, *, maxsplit: int) -> list[Tensor]:
     def at_all_spaces(text: Text, add: Callable[[Any, Any], None]) -> None:
-        """One loop, so that counting the words needs no branch."""
-        start = Local(0)
-        with kernel.loop(text.length) as k:
-            is_gap = kernel.kept(is_space(text.byte(k)))
-            with kernel.when(is_gap & (start.value < k)):
-                add(start.value, k)
-            start.value = maths.where(is_gap, k + 1, start.value)
-        with kernel.when(start.value < text.length):
-            add(start.value, text.length)
+        _between_gaps(text, is_space, add, skip_empty=True)
 
     def at_first_spaces(text: Text, add: Callable[[Any, Any], None]) -> None:
         start, count = Local(text.skip(0, is_space)), Local(0)
@@ -117,14 +105,15 @@ def split_v2(b: Builder, x: Spans, separator: Tensor, *, maxsplit: int) -> list[
             add(start.value, text.length)
 
     def at_separators(text: Text, separator: Text, add: Callable[[Any, Any], None]) -> None:
-        start, at, count = Local(0), Local(0), Local(0)
-        with kernel.repeat_while(lambda: (at.value < text.length) & (count.value != maxsplit)):
-            with kernel.when(text.has(at.value, separator)):
-                add(start.value, at.value)
-                at.value = start.value = at.value + separator.length
-                count.value += 1
-            with kernel.otherwise():
-                at.value += 1
+        start, count, lead = Local(0), Local(0), separator[0]
+
+        def cut(at: Any) -> None:
+            may_cut = (at >= start.value) & (count.value != maxsplit)
+            with kernel.when(may_cut), kernel.when(text.has(at, separator)):
+                add(start.value, at)
+                start.value, count.value = at + separator.length, count.value + 1
+
+        text.find_all(lambda byte: byte == lead, cut)
         add(start.value, text.length)
 
     def tokens(text: Text, separator: Text, add: Callable[[Any, Any], None]) -> None:
@@ -134,6 +123,20 @@ def split_v2(b: Builder, x: Spans, separator: Tensor, *, maxsplit: int) -> list[
             at_separators(text, separator, add)
 
     return _split(b, x, separator, tokens)
+
+
+def _between_gaps(
+    text: Text, is_gap: Callable[[Any], Any], add: Callable[[Any, Any], None], *, skip_empty: bool
+) -> None:
+    start = Local(0)
+
+    def cut(at: Any) -> None:
+        with kernel.when((at > start.value) | (not skip_empty)):
+            add(start.value, at)
+        start.value = at + 1
+
+    text.find_all(is_gap, cut)
+    cut(text.length)
 
 
 def _split(b: Builder, x: Spans, separator: Tensor, tokens: Callable[..., None]) -> list[Tensor]:
