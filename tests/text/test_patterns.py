@@ -6,6 +6,8 @@ import pytest
 import tensorflow as tf
 
 import tvm_tf_frontend as ttf
+from tvm_tf_frontend.rules.lib.regex import syntax
+from tvm_tf_frontend.rules.lib.regex.chains import Chain
 
 from .support import assert_agree_on, compiled, random_texts
 
@@ -54,7 +56,8 @@ def check(pattern, is_global=True):
         replaced = tf.strings.regex_replace(x, f"(?:{pattern})()()", r"<\0|\1|\2>", is_global)
         return replaced, tf.strings.regex_full_match(x, pattern)
 
-    assert_agree_on(both, random_texts(random.Random(0), PIECES, 1500, 6))
+    rng = random.Random(0)
+    assert_agree_on(both, random_texts(rng, PIECES, 1500, 6) + random_texts(rng, PIECES, 100, 80))
 
 
 @pytest.mark.parametrize(
@@ -68,6 +71,36 @@ def test_chosen_patterns(pattern):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_patterns(seed):
     check(random_pattern(random.Random(seed)), is_global=seed % 4 > 0)
+
+
+@pytest.mark.parametrize(
+    "pattern, is_global",
+    [
+        ("a([^a])(a+)", True),
+        ("(\\pL)()b", False),
+        *(
+            pytest.param(x, True, marks=pytest.mark.slow)
+            for x in ("aa", r"[^\x00-\x{10ffff}]", "(?i)(k+)", "(.)")
+        ),
+    ],
+)
+def test_patterns_that_leave_no_choice(pattern, is_global):
+    assert Chain.of(syntax.parse(pattern)[0])
+    check(pattern, is_global)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_random_chains(seed):
+    rng = random.Random(seed)
+    atoms = rng.choices([x for x in ATOMS if Chain.of(syntax.parse(x)[0])], k=rng.randint(1, 3))
+    atoms[-1] += rng.choice(["", "+"])
+    check("".join(rng.choice(["{}", "({})"]).format(x) for x in atoms), is_global=seed % 4 > 0)
+
+
+@pytest.mark.parametrize("pattern", ["a+b", "a+?", "(a)+", "a*", "a|b", "^a", "()", "a+a+", "a" * 33])
+def test_a_choice_or_a_long_attempt_makes_no_chain(pattern):
+    assert Chain.of(syntax.parse(pattern)[0]) is None
 
 
 def test_a_pattern_that_makes_others_backtrack_or_rescan():

@@ -6,7 +6,7 @@ from ..emit import Builder, Tensor
 from ..emit.rows import Sink
 from ..emit.text import Text
 from ..tf.values import decode_text, encode_text
-from .lib.regex import syntax
+from .lib.regex import chains, syntax
 from .lib.regex.matching import Matcher
 from .registry import rule
 
@@ -35,6 +35,8 @@ def static_replace(b: Builder, x: Tensor, *, pattern: str, rewrite: str, replace
         for k, piece in enumerate(pieces[: min(invalid, default=None)]):
             sink.write(texts[int(piece)] if k % 2 and piece.isdigit() else piece)
 
+    if chain := chains.Chain.of(tree):
+        return chains.replace(b, x, chain, groups, write, is_global=replace_global)
     return b.reshape(Matcher(b, x, tree, groups).replace(write, is_global=replace_global), x.shape)
 
 

@@ -108,7 +108,7 @@ def tables(tree: Group, groups: Collection[int], *, is_anchored: bool) -> Tables
     }
     reach = {key: sum(1 << position for position, _ in listed) for key, listed in moves.items()}
     context_of = _CONTEXTS if automaton.has_assertions else {}
-    starts, symbols, alphabet = _alphabet(automaton.characters, context_of)
+    starts, symbols, alphabet = alphabet_of(automaton.characters, context_of)
 
     states = [(1 << MATCH, EDGE % len(contexts))]
     numbers, earlier = {states[0]: 0}, []
@@ -169,7 +169,7 @@ def _may_be_empty(tree: Tree) -> bool:
     )
 
 
-def _alphabet(
+def alphabet_of(
     characters: Sequence[Character], context_of: dict[int, int]
 ) -> tuple[np.ndarray, np.ndarray, list[tuple[list[int], int]]]:
     """Ranges of code points, each one's symbol, and each symbol's positions and context."""

@@ -46,7 +46,7 @@ class Matcher:
                 at = kept(text.length - 1 - back)
                 code = Local(text.byte(at))
                 with kernel.when(code.value >= 0x80):
-                    code.value, width = _character(text, at)
+                    code.value, width = character_at(text, at)
                     state.value = states[first + at + width]
                 state.value = earlier[symbol_of(code.value), state.value]
                 states[first + at] = state.value
@@ -65,7 +65,7 @@ class Matcher:
                     end, groups = self._walk(i, text, start)
                     # An empty match just after another does not count.
                     with kernel.when(end == last_end.value):
-                        code, width = _character(text, start)
+                        code, width = character_at(text, start)
                         at.value = start + maths.where(code < TOLERATED, width, 1)
                     with kernel.otherwise():
                         sink.write(text.part(maths.maximum(last_end.value, 0), start))
@@ -98,12 +98,12 @@ class Matcher:
                 end.value = maths.where((self._moves[move.value, 1] >> bit & 1) > 0, at.value, end.value)
             is_going.value = position.value != MATCH
             with kernel.when(position.value != MATCH):
-                at.value += _character(text, at.value)[1]
+                at.value += character_at(text, at.value)[1]
         return at.value, {k: text.part(ends[2 * k].value, ends[2 * k + 1].value) for k in self._groups}
 
 
-def _character(text: Text, at: Any) -> tuple[Any, Any]:
-    """Its code as RE2 sees it, and its bytes."""
+def character_at(text: Text, at: Any) -> tuple[Any, Any]:
+    """A character's code as RE2 sees it, and its width."""
     code, width = utf.decode_utf8(text, at, strict=False)
     is_proper = (utf.utf8_width(code) == width) & (code <= utf.LAST)
     is_invalid = code == utf.INVALID
