@@ -39,19 +39,16 @@ def forward_real(b: Builder, x: Tensor) -> Tensor:
     """The frequencies that are not negative, along the last axis of a real tensor."""
     *batch, length = x.shape
     half = length // 2
-    radices = _radices(half)
-    if not isinstance(length, int) or length % 2 or length <= _LARGEST_RADIX or not radices or 0 in batch:
+    if not isinstance(length, int) or length % 2 or length <= _LARGEST_RADIX or 0 in batch:
         return b.slice_axis(forward(b, x), x.rank - 1, 0, dims.minimum(half + 1, length))
     # Pairs of samples make a complex signal of half the length, whose spectrum is then taken apart.
     dtype, count = dtypes.complex_of(x.dtype), dims.product(batch)
-    # A copy: fused into the first stage's transpose, framing and windowing would take a sample at a time.
-    rows = buffers.read_rows(b, b.reshape(x, [count, length]), 0, count)
-    z = _by_matrices(b, lambda row, k, part: rows[row, 2 * k + part], count, 2, radices, x.dtype)
+    spectrum = _of_pairs(b, b.reshape(x, [count, length]))
     turns = 1j * _roots(2, half + 1, length)[1].round(15)
     own, mirrored = (b.constant(weights / 2, dtype) for weights in (1 - turns, 1 + turns))
 
     def element(row: Any, k: Any) -> Any:
-        here, opposite = (_joined(z, row, maths.where(j < half, j, 0)) for j in (k, half - k))
+        here, opposite = (spectrum(row, maths.where(j < half, j, 0)) for j in (k, half - k))
         return here * own[k] + opposite.conjugate() * mirrored[k]
 
     return b.reshape(b.compute([count, half + 1], dtype, element, name="fft_split"), [*batch, half + 1])
@@ -83,6 +80,20 @@ def _of_rows(b: Builder, x: Tensor) -> Tensor:
     parts = 1 if x.dtype == real else 2
     z = _by_matrices(b, lambda row, k, part: _part(x[row, k], part), x.shape[0], parts, radices, real)
     return b.compute(x.shape, dtype, lambda row, k: _joined(z, row, k), name="fft")
+
+
+def _of_pairs(b: Builder, x: Tensor) -> Callable[[Any, Any], Complex]:
+    """`spectrum(row, k)` of the rows whose real parts are the even samples, and imaginary parts the odd."""
+    count, half = x.shape[0], x.shape[1] // 2
+    if radices := _radices(half):
+        # A copy: fused into the first stage's transpose, framing and windowing would take a sample at a time.
+        rows = buffers.read_rows(b, x, 0, count)
+        y = _by_matrices(b, lambda row, k, part: rows[row, 2 * k + part], count, 2, radices, x.dtype)
+        return lambda row, k: _joined(y, row, k)
+    dtype = dtypes.complex_of(x.dtype)
+    pairs = b.compute([count, half], dtype, lambda row, k: Complex(x[row, 2 * k], x[row, 2 * k + 1]))
+    z = _by_convolution(b, pairs)
+    return lambda row, k: z[row, k]
 
 
 def _by_matrices(
@@ -161,7 +172,7 @@ def _by_convolution(b: Builder, z: Tensor) -> Tensor:
     )
 
     def transform(rows: Tensor) -> Tensor:
-        if _radices(padded):
+        if isinstance(padded, int):
             return _of_rows(b, rows)
         return butterflies.transform(b, rows, butterflies.plan(b, *rows.shape))
 
