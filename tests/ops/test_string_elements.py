@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import tvm_tf_frontend as ttf
 from tvm_tf_frontend.convert import elements
 
 from .harness import bools, case, floats, raw, seed, strings, table
@@ -195,3 +196,16 @@ test_more = pytest.mark.slow(table(MORE))
 
 def test_each_op_that_takes_stand_ins_has_a_case():
     assert elements.OPS - {each.op for each in CASES + MORE} == set()
+
+
+def test_no_rows_raise_where_tensorflow_forgets_the_values_rank():
+    @tf.function(input_signature=[tf.TensorSpec([None, 2, 3])], autograph=False)
+    def values(x):
+        spec = tf.RaggedTensorSpec([None, 3], ragged_rank=0)
+        return tf.map_fn(lambda row: row[1:], x, fn_output_signature=spec).flat_values
+
+    model, x = ttf.compile(values), floats(4, 2, 3)
+    np.testing.assert_array_equal(model(x), values(x))
+    assert values(x[:0]).shape == [0]
+    with pytest.raises(ttf.RunError, match="there are no rows"):
+        model(x[:0])

@@ -162,7 +162,12 @@ def to_variant(b: Builder, nested: list[Tensor], values: Tensor, *, batched_inpu
     return rows if batched_input else b.reshape(rows, [])
 
 
-@rule("RaggedTensorFromVariant", strings=True, limits="only of variants that the model itself makes")
+@rule(
+    "RaggedTensorFromVariant",
+    strings=True,
+    limits="only of variants that the model itself makes; "
+    "if the values have inner dimensions, an unknown number of rows must not turn out to be 0",
+)
 def from_variant(
     b: Builder,
     encoded: Tensor,
@@ -184,6 +189,8 @@ def from_variant(
         levels.append(Rows.of(b, spans.lengths(b, rows)).splits)
         rows = rows.heap
     b.require(rows.dtype == Tvalues, f"the values are {rows.dtype}, not {Tvalues}")
+    if rows.rank > 1:
+        b.require(encoded.size > 0, "there are no rows, for which TensorFlow gives values of another rank")
     fits = len(levels) == output_ragged_rank and input_ragged_rank in (-1, output_ragged_rank - len(shape))
     b.require(fits, f"the result has ragged rank {len(levels)}, which does not suit the attributes")
     return [*(b.cast(splits, Tsplits) for splits in levels), rows]
