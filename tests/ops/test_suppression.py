@@ -11,6 +11,12 @@ def boxes(*shape):
     return floats(*shape, 4, low=-0.1, high=1.1)
 
 
+def overflowed(*shape):
+    corners = boxes(*shape)
+    corners.flat[::7], corners.flat[3::11], corners.flat[5::13] = np.inf, -np.inf, np.nan
+    return corners
+
+
 def suppress(version, count=40, limit=10, scores=None, **options):
     thresholds = {"iou_threshold": np.float32(0.3), "score_threshold": np.float32(-0.5)}
     if version in ("", "V2"):
@@ -22,16 +28,10 @@ def suppress(version, count=40, limit=10, scores=None, **options):
 
 
 def combined(classes_with_boxes, per_class, total, count=12, **options):
-    return raw(
-        "CombinedNonMaxSuppression",
-        boxes=boxes(2, count, classes_with_boxes),
-        scores=floats(2, count, 3, low=0, high=1),
-        max_output_size_per_class=per_class,
-        max_total_size=total,
-        iou_threshold=0.2,
-        score_threshold=np.float32(0.4),
-        **options,
-    )
+    operands = {"boxes": boxes(2, count, classes_with_boxes), "scores": floats(2, count, 3, low=0, high=1)}
+    limits = {"max_output_size_per_class": per_class, "max_total_size": total}
+    thresholds = {"iou_threshold": 0.2, "score_threshold": np.float32(0.4)}
+    return raw("CombinedNonMaxSuppression", **operands | limits | thresholds | options)
 
 
 CASES = [
@@ -39,6 +39,8 @@ CASES = [
     suppress("V3", iou_threshold=np.float32(1.5), raises=True),
     suppress("V5", limit=30, soft_nms_sigma=np.float32(0.5)),
     combined(1, 3, 7),
+    suppress("V3", boxes=overflowed(40), limit=40, label="overflowed"),
+    combined(1, 12, 30, scores=floats(2, 12, 3, low=-3), score_threshold=-np.inf, label="logits"),
 ]
 
 SWEEP = [
@@ -60,6 +62,8 @@ SWEEP = [
         score_threshold=-1.0,
     ),
     combined(3, fixed(20), fixed(40), clip_boxes=False),
+    suppress("V5", boxes=overflowed(40), limit=40, soft_nms_sigma=np.float32(0.5), label="overflowed"),
+    combined(1, 9, 20, boxes=overflowed(2, 12, 1), label="overflowed"),
     combined(1, 2, 9, pad_per_class=True),
     combined(1, 2, 4, count=0, label="no-boxes"),
     combined(2, 2, 4, raises=True),

@@ -33,3 +33,13 @@ def to_index(x: Any, low: Any, high: Any) -> Any:
     """A whole float as an int64 in [low, high], even if it is NaN or vast."""
     bounded = maths.where(x > -(2.0**40), maths.minimum(x, 2.0**40), -(2.0**40))
     return maths.clamp(bounded.astype("int64"), low, high)
+
+
+def lesser(x: Any, y: Any) -> Any:
+    """As C++'s `min`: `x` if either is NaN."""
+    return maths.where(y < x, y, x)
+
+
+def greater(x: Any, y: Any) -> Any:
+    """As C++'s `max`: `x` if either is NaN."""
+    return maths.where(x < y, y, x)

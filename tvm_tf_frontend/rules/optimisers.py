@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ..emit import Builder, Tensor, maths
+from ..emit import Builder, Tensor, exact, maths
 from ..emit.kernel import kept
 from ..emit.maths import Complex, where
 from ..emit.values import Variable
@@ -206,7 +206,7 @@ def _amsgrad(
     grad: Any,
 ) -> list[Any]:
     m, v = _averaged(m, grad, beta1), _averaged(v, grad * grad, beta2)
-    vhat = _larger(vhat, v)
+    vhat = exact.greater(vhat, v)
     return [var - m * _unbiased_rate(lr, beta1_power, beta2_power) / (_sqrt(vhat) + epsilon), m, v, vhat]
 
 
@@ -214,13 +214,8 @@ def _amsgrad(
 def _adamax(
     var: Any, m: Any, v: Any, beta1_power: Any, lr: Any, beta1: Any, beta2: Any, epsilon: Any, grad: Any
 ) -> list[Any]:
-    m, v = _averaged(m, grad, beta1), _larger(beta2 * v, maths.absolute(grad))
+    m, v = _averaged(m, grad, beta1), exact.greater(beta2 * v, maths.absolute(grad))
     return [var - lr / (1 - beta1_power) * (m / (v + epsilon)), m, v]
-
-
-def _larger(x: Any, y: Any) -> Any:
-    """As C++'s `max`: `x` if either is NaN."""
-    return where(x < y, y, x)
 
 
 @_optimiser("AddSign")

@@ -12,6 +12,9 @@ from .registry import rule
 
 # Inside a kernel: how alike two candidates of a problem are, as `similarity(problem, i, j)`.
 Similarity = Callable[[Sequence[Any], Any, Any], Any]
+# The score and class of a slot for which a class had no pick. TensorFlow ranks it with the picks, and so
+# gives it in place of one whose score is lower.
+_UNFILLED = -1
 
 
 @dataclass(frozen=True)
@@ -150,9 +153,10 @@ def combined(
 
     def similarity(problem: Sequence[Any], i: Any, j: Any) -> Any:
         n, label = problem
-        return _intersection_over_union(
+        alike = _intersection_over_union(
             *([corner(n, label, box, side) for side in range(4)] for box in (i, j))
         )
+        return maths.where(maths.is_nan(alike), 0, alike)  # which in this op leaves the score alone
 
     by_class = b.transpose(scores, [0, 2, 1])
     picked = _select(b, similarity, by_class, per_class, threshold, floor, b.constant(0, "float32"))
@@ -167,20 +171,22 @@ def combined(
             corners[n, rank, side] = 0
         with kernel.when(rank < valid[n]):
             label, slot = maths.unravel(order[n, rank], [classes, per_class])
-            best_scores[n, rank], labels[n, rank] = picked.scores[n, label, slot], label
-            with kernel.loop(4) as side:
-                value = corner(n, label, picked.indices[n, label, slot], side)
-                corners[n, rank, side] = maths.clamp(value, 0, 1) if clip_boxes else value
+            best_scores[n, rank] = labels[n, rank] = _UNFILLED
+            with kernel.when(slot < picked.counts[n, label]):
+                best_scores[n, rank], labels[n, rank] = picked.scores[n, label, slot], label
+                with kernel.loop(4) as side:
+                    value = corner(n, label, picked.indices[n, label, slot], side)
+                    corners[n, rank, side] = maths.clamp(value, 0, 1) if clip_boxes else value
     return [*(output.tensor for output in outputs), valid]
 
 
 def _best_of_all_classes(b: Builder, picked: Selection, total: Dim) -> tuple[Tensor, Tensor]:
-    """For each image, the flat positions of its best picks, and how many of those are real."""
+    """For each image, the flat positions of its best slots, and how many of those to give."""
     batch, classes, slots = picked.scores.shape
 
     def score(n: Any, flat: Any) -> Any:
         label, slot = maths.unravel(flat, [classes, slots])
-        return maths.where(slot < picked.counts[n, label], picked.scores[n, label, slot], -np.inf)
+        return maths.where(slot < picked.counts[n, label], picked.scores[n, label, slot], _UNFILLED)
 
     scores = b.compute([batch, classes * slots], "float32", score, name="picked_scores")
     order = sorting.argsort(b, scores, descending=True, count=b.size(dims.minimum(total, classes * slots)))
@@ -207,14 +213,14 @@ def _intersection_over_union(first: Sequence[Any], second: Sequence[Any]) -> Any
         return kernel.kept(low), kernel.kept(high)
 
     def extents(box: Sequence[Any]) -> list[tuple[Any, Any]]:
-        return [between(maths.minimum(box[k], box[k + 2]), maths.maximum(box[k], box[k + 2])) for k in (0, 1)]
+        return [between(exact.lesser(box[k], box[k + 2]), exact.greater(box[k], box[k + 2])) for k in (0, 1)]
 
     def area(sides: Sequence[tuple[Any, Any]]) -> Any:
-        return kernel.kept(exact.product(*(maths.maximum(high - low, 0) for low, high in sides)))
+        return kernel.kept(exact.product(*(exact.greater(high - low, 0) for low, high in sides)))
 
     p, q = extents(first), extents(second)
     common = area(
-        [between(maths.maximum(u[0], v[0]), maths.minimum(u[1], v[1])) for u, v in zip(p, q, strict=True)]
+        [between(exact.greater(u[0], v[0]), exact.lesser(u[1], v[1])) for u, v in zip(p, q, strict=True)]
     )
     p_area, q_area = area(p), area(q)
     return kernel.kept(maths.where((p_area <= 0) | (q_area <= 0), 0, common / (p_area + q_area - common)))
@@ -261,6 +267,8 @@ def _select(
                 if not always_hard:
                     decay = maths.round_to(maths.exp(-0.5 / sigma[()] * alike * alike), dtype)
                     score.value = maths.round_to(score.value * maths.where(soft, decay, 1), dtype)
+                # In TensorFlow a similarity that is NaN, as of boxes that overflowed, zeroes the score.
+                score.value = maths.where(maths.is_nan(alike), score.value * 0, score.value)
                 alive.value = (soft | ~(alike > threshold[()])) & (score.value > floor[()])
             met[(*at, best)] = taken.value
             unchanged = score.value == before
