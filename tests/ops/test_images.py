@@ -108,6 +108,7 @@ CASES = [
     raw("AdjustContrastv2", images=floats(2, 3, 4, 2), contrast_factor=np.float32(1.6)),
     raw("ExtractImagePatches", images=floats(2, 5, 6, 2), ksizes=[1, 3, 2, 1], padding="SAME", **STEPS),
     raw("Dilation2D", input=floats(2, 5, 6, 2), filter=floats(3, 2, 2), padding="SAME", **STEPS),
+    resize("ResizeArea", floats(1, 1, 4, 2), [5, 2], align_corners=True, label="one-row"),
 ]
 
 SWEEP = [

@@ -30,7 +30,7 @@ class Grid:
 
     @property
     def scale(self) -> Any:
-        corner = dims.select(self.count > 1, 1, 0) if self.align_corners else 0
+        corner = dims.select(dims.minimum(self.size, self.count) > 1, 1, 0) if self.align_corners else 0
         return kernel.kept(exact.quotient(self.size - corner, self.count - corner))
 
     def scaled(self, output: Any) -> Any:
