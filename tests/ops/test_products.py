@@ -80,6 +80,7 @@ SWEEP = [
     einsum("ij,jk->ik", (2, 0), (0, 3)),
     *(raw("MatMul", a=values(d, 2, 3), b=values(d, 3, 4), label=d) for d in kernel_dtypes("MatMul")),
     *(einsum("bij,bkj->bk", (2, 2, 2), (2, 3, 2), dtype=d) for d in kernel_dtypes("Einsum")),
+    raw("BatchMatMul", x=floats(1, 3, 4), y=floats(2, 4, 5), raises=True),
 ]
 
 test_op = table(CASES)

@@ -38,6 +38,8 @@ SWEEP = [
     round_trip("V3", [0] * 4, [0] * 4, num_bits=np.int32(3), range_given=False, axis=1),
     round_trip("V3", RANGES["min"], RANGES["max"], num_bits=8, narrow_range=True, axis=2),
     round_trip("V4", x=floats(9, dtype="float64")),
+    raw("FakeQuantWithMinMaxVars", inputs=X, min=np.float32(1), max=np.float32(0.5), label="crossed"),
+    round_trip("V3", -2, -1, num_bits=np.int32(5), signed_input=False, label="crossed"),
 ]
 
 test_op = table(CASES)

@@ -1,6 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tensorflow as tf
+
+import tvm_tf_frontend as ttf
 
 from .harness import floats, ints, raw, seed, table
 
@@ -48,7 +52,22 @@ MORE = [
     to_tensor(
         [2, -1, 4], ints(3), -1, first_dim_size=[i64(4)], value_rowids=[i64([0, 0, 3]), i64([0, 1, 1])]
     ),
+    replace(to_tensor(-1, floats(6), 0.0, row_splits=[i64([1, 1, 6])]), raises=True),
 ]
 
 test_op = table(CASES)
 test_more = pytest.mark.slow(table(MORE))
+
+
+def test_filling_no_rows_raises_where_tensorflow_changes_the_rank():
+    @tf.function(input_signature=[tf.TensorSpec([], tf.int64)])
+    def row_ids(count):
+        return tf.raw_ops.RaggedFillEmptyRows(
+            value_rowids=i64([]), values=floats(0), nrows=count, default_value=1.0
+        )[0]
+
+    model = ttf.compile(row_ids)
+    assert model(i64(2)).tolist() == row_ids(2).numpy().tolist()
+    assert row_ids(0).shape == [0, 1]
+    with pytest.raises(ttf.RunError, match="there are no rows"):
+        model(i64(0))

@@ -75,6 +75,7 @@ SWEEP = [
     *(raw("ArgMin", input=values(d, 3, 4), dimension=1, label=d) for d in kernel_dtypes("ArgMin")),
     *(raw(op, x=values(d, 2, 3), axis=1, label=d) for op in SCANS for d in kernel_dtypes(op)),
     *(raw("L2Loss", t=values(d, 3), label=d) for d in kernel_dtypes("L2Loss")),
+    raw("Mean", input=floats(3, 0, dtype="complex64"), axis=1, label="no-complex-numbers"),
 ]
 
 test_op = table(CASES)

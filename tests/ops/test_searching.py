@@ -64,6 +64,7 @@ CASES = [
     raw("InTopKV2", predictions=f32([[1, 1], [nan, 2], [1, 2], [0, 1]]), targets=i64([1, 1, 2, 0]), k=i64(1)),
     raw("LowerBound", sorted_inputs=f32([[1, 2, 2, 5]]), values=f32([[2, nan, 0, 9]])),
     raw("UpperBound", sorted_inputs=f32([[1, 2, 2, 5]]), values=f32([[2, nan, 0, 9]]), out_type=tf.int64),
+    raw("Unique", x=np.float16([0, -0.0, 1, 0, -0.0]), label="two-zeros"),
 ]
 
 MORE = [
@@ -84,6 +85,10 @@ MORE = [
     raw("NthElement", input=ints(9), n=i32(8)),
     raw("NthElement", input=ints(9), n=i32(9), raises=True),
     raw("UpperBound", sorted_inputs=ints(2, 0), values=ints(2, 3), label="empty"),
+    *(
+        raw("UniqueV2", x=np.float16([[0], [-0.0], [0]]).repeat(n, 1), axis=[0], label=f"zeros-{n}")
+        for n in (1, 2)
+    ),
 ]
 
 test_op = table(CASES)

@@ -105,6 +105,7 @@ MORE = [
     *(segment_v2(kind, f32([*SPECIAL, nan]), i32([*SORTED, 5]), 7) for kind in ("Max", "Min")),
     segment_v2("Max", ints(5, dtype="int8"), SORTED, 5),
     segment_v2("Min", floats(5, dtype="float16"), SORTED, 5),
+    raw("HistogramFixedWidth", values=f32([1]), value_range=f32([0, np.inf]), nbins=3, raises=True),
 ]
 
 test_op = table(CASES)

@@ -140,6 +140,15 @@ MORE = [
     slice_grad(NONE, label="empty-slice"),
     slice_grad(NONE, NONE, label="empty"),
     slice_grad(i64([[3, 1], [0, 0]]), raises=True),
+    raw(
+        "SparseSlice",
+        indices=np.int64([[0]]),
+        values=floats(1),
+        shape=[2],
+        start=[0],
+        size=np.int64([-1]),
+        raises=True,
+    ),
 ]
 
 test_op = table(CASES)

@@ -59,6 +59,9 @@ CASES = [
         **dict(zip("abx", np.meshgrid(PARAMETERS, PARAMETERS, [-1, 0, 0.1, 0.5, 0.99, 1]), strict=True)),
     ),
     raw("Betainc", a=floats(1, low=1), b=floats(3, low=1), x=floats(3, low=0, high=1), raises=True),
+    *(raw(f"Bessel{name}", x=np.array([np.inf, -np.inf, 1])) for name in ("J0", "Y1")),
+    *(raw(op, a=np.array([[np.inf]]), x=np.append(PARAMETERS, np.inf)) for op in ("Igamma", "Igammac")),
+    raw("Polygamma", a=np.array([[0.0], [1]]), x=np.array([0, -0.0, 1]), label="zero"),
 ]
 
 SWEEP = [

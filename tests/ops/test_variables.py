@@ -194,6 +194,14 @@ CASES = [
         case(op, looks_up_by_ref, np.int32([2, 3, 4]))
         for op in ("HashTable", "LookupTableFind", "LookupTableSize")
     ),
+    case(
+        "ResourceScatterMax",
+        on_resource(lambda h, i, u: ops.ResourceScatterMax(resource=h, indices=i, updates=u)),
+        np.float32([1, np.nan, 1]),
+        np.int32([0, 1, 2]),
+        np.float32([np.nan, 1, 2]),
+        label="nan",
+    ),
 ]
 
 test_op = table(CASES)

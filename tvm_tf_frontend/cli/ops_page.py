@@ -15,6 +15,16 @@ operands that are not constant. Any other op is folded if its operands are const
 Two limits hold for all. Compiled code needs each tensor's rank, so an operand whose length is a rank, such as
 Reshape's shape, needs a known length unless [a later op settles it](models.md). And [strings](text.md) do
 not go through `Cast`, `ParallelConcat`, the scatters that add, or the `Xla` ops.
+
+Where TensorFlow's answer is an accident of its kernel, ours can differ:
+
+- Memory that it leaves unwritten, as for the FFT of an empty signal, holds a defined value here, mostly zero.
+- Where it refuses an empty tensor or list that has an obvious result, that result may be given.
+- NaN or infinity in an operand can spread to other elements, or one can stand for the other, in the gradients
+  of convolutions, of resizing and of `MaxPool3D`, and in `XlaConvV2`, `LRN`, `ScaleAndTranslate`, colour
+  conversions, projective transforms, `AudioSpectrogram`, matrix factorisations and quantisation.
+- A complex division by zero may give NaN for infinity. `Erf` of a float64 infinity is 1 or -1, and not NaN.
+- Whether a singular matrix has a pivot of exactly zero depends on rounding.
 """
 
 

@@ -170,7 +170,9 @@ class Arithmetic(Movement):
 
     def _mean(self, x: Tensor, axes: list[int], shape: Sequence[Dim], count: Dim) -> Tensor:
         if x.dtype not in dtypes.INTEGERS:
-            return self.map(lambda total: total / count, self._reduce("sum", x, axes, shape), name="mean")
+            # TensorFlow's mean of nothing is NaN only for real numbers.
+            divisor = dims.maximum(count, 1) if x.dtype in dtypes.COMPLEX else count
+            return self.map(lambda total: total / divisor, self._reduce("sum", x, axes, shape), name="mean")
         wide = self.cast(x, "uint64" if x.dtype.startswith("u") else "int64")
         total = self._reduce("sum", wide, axes, shape)
         return self.map(

@@ -90,6 +90,9 @@ def histogram_fixed_width(
     b.require(count > 0, "nbins must be positive")
     b.require_all(b.compute([], "bool", lambda: limits[0] < limits[1]), "value_range must be increasing")
     b.require_all(
+        b.map(maths.is_finite, b.cast(limits, "float64"), dtype="bool"), "value_range must be finite"
+    )
+    b.require_all(
         b.map(lambda value: ~maths.is_nan(value), values, dtype="bool"), "the values must not be NaN"
     )
 

@@ -12,6 +12,8 @@ from .registry import Matmul, rule
 
 Ints = Sequence[int]
 
+_ONE_IMAGE = "each image gets the answer that it has alone; TensorFlow can use rows of the image before it"
+
 
 def _pointwise(function: Callable[[Any], Any]) -> Callable[[Builder, Tensor], Tensor]:
     return lambda b, x: b.map(function, x)
@@ -67,7 +69,7 @@ def fused_conv(
     return b.cast(_finish(b, y, fused_ops, arguments, data_format, epsilon, leakyrelu_alpha), x.dtype)
 
 
-@rule("FusedPadConv2D")
+@rule("FusedPadConv2D", limits=_ONE_IMAGE)
 def pad_and_conv(
     b: Builder, x: Tensor, paddings: Tensor, filters: Tensor, *, mode: str, strides: Ints, padding: str
 ) -> Tensor:
@@ -77,7 +79,7 @@ def pad_and_conv(
     )
 
 
-@rule("FusedResizeAndPadConv2D")
+@rule("FusedResizeAndPadConv2D", limits=_ONE_IMAGE)
 def resize_pad_and_conv(
     b: Builder,
     x: Tensor,

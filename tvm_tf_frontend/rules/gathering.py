@@ -34,15 +34,21 @@ def gather_nd(b: Builder, params: Tensor, indices: Tensor, *, bad_indices_policy
     return indexing.gather_nd(b, params, indices, checked=is_checked(bad_indices_policy))
 
 
+def plain_updates(b: Builder, kind: str, updates: Tensor) -> tuple[str, Tensor]:
+    """One of TensorFlow's kinds of scatter as one of the builder's."""
+    if kind == "sub":
+        return "add", b.map(lambda value: -value, updates)
+    if kind in ("min", "max") and updates.dtype in dtypes.FLOATS:
+        # TensorFlow keeps a NaN in the target, but ignores one in the updates.
+        neutral = identity(kind, updates.dtype)
+        return kind, b.map(lambda value: maths.where(maths.is_nan(value), neutral, value), updates)
+    return kind, updates
+
+
 def tensor_scatter(
     kind: str, b: Builder, x: Tensor, indices: Tensor, updates: Tensor, *, bad_indices_policy: str = ""
 ) -> Tensor:
-    if kind == "sub":
-        kind, updates = "add", b.map(lambda value: -value, updates)
-    elif kind in ("min", "max") and x.dtype in dtypes.FLOATS:
-        # TensorFlow keeps a NaN in the target, but ignores one in the updates.
-        neutral = identity(kind, x.dtype)
-        updates = b.map(lambda value: maths.where(maths.is_nan(value), neutral, value), updates)
+    kind, updates = plain_updates(b, kind, updates)
     return indexing.scatter_nd(b, kind, x, indices, updates, checked=is_checked(bad_indices_policy))
 
 

@@ -38,6 +38,8 @@ def batch_mat_mul(
     b: Builder, x: Tensor, y: Tensor, *, adj_x: bool, adj_y: bool, matmul: Matmul, Tout: str = ""
 ) -> Tensor:
     b.require(min(x.rank, y.rank) >= 2, f"the operands must have at least two axes, but are {x} and {y}")
+    if b.node_op == "BatchMatMul":
+        b.unify_shapes(x.shape[:-2], y.shape[:-2], "the batch dimensions must be equal")
     x, y = b.cast(x, Tout or x.dtype), b.cast(y, Tout or y.dtype)
     return matmul(b.adjoint(x) if adj_x else x, b.adjoint(y) if adj_y else y)
 

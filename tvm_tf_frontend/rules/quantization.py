@@ -29,11 +29,14 @@ class Levels(NamedTuple):
 
     def nearest(self, x: Any, *, divide: bool) -> Any:
         zero = maths.floor(exact.product(-self.low, self.inverse_step) + 0.5)
-        # Cheaper than `maths.clamp`. A bound that is NaN reaches the result through the step.
-        raised = maths.where(x < self.low, self.low, x)
-        offset = maths.where(raised > self.high, self.high, raised) - self.low
+        offset = _clamped(x, self.low, self.high) - self.low
         level = offset / self.step if divide else exact.product(offset, self.inverse_step)
         return maths.floor(level - zero + 0.5) * self.step
+
+
+def _clamped(x: Any, low: Any, high: Any) -> Any:
+    """Where the bounds have crossed, `low` wins. One that is NaN reaches the result through the step."""
+    return exact.greater(exact.lesser(x, high), low)
 
 
 @rule("FakeQuantWithMinMaxArgs")
@@ -186,7 +189,7 @@ def _round_trip(
             field[k.index] = value
 
     def quantise(value: Any, least: Any, most: Any, scale: Any, step: Any) -> Any:
-        level = exact.product(maths.clamp(value, least, most) if range_given else value, scale)
+        level = exact.product(_clamped(value, least, most) if range_given else value, scale)
         return step * (maths.floor(level + 0.5) if round_mode == "HALF_UP" else maths.round_half_even(level))
 
     grid = None

@@ -13,12 +13,10 @@ from .lib import ragged
 from .registry import rule
 
 
-def _checked_levels(b: Builder, nested: Sequence[Tensor], values: Tensor, *, exact: bool) -> list[Tensor]:
+def _checked_levels(b: Builder, nested: Sequence[Tensor], values: Tensor, **ends: bool) -> list[Tensor]:
     b.require(values.rank >= 1, "the values must have rank at least 1")
     counts = [*(splits.size - 1 for splits in nested[1:]), values.shape[0]]
-    return [
-        ragged.checked_splits(b, splits, n, exact=exact) for splits, n in zip(nested, counts, strict=True)
-    ]
+    return [ragged.checked_splits(b, splits, n, **ends) for splits, n in zip(nested, counts, strict=True)]
 
 
 def _widest(b: Builder, splits: Tensor) -> Dim:
@@ -64,7 +62,7 @@ def ragged_gather(
         indices.rank >= 1 and indices.rank - 1 + len(nested) == OUTPUT_RAGGED_RANK,
         "OUTPUT_RAGGED_RANK does not suit the operands",
     )
-    levels = _checked_levels(b, nested, values, exact=False)
+    levels = _checked_levels(b, nested, values, from_start=False, to_end=False)
     b.require_in_range(indices, levels[0].size - 1)
     gathered = _uniform_levels(b, indices.shape)
     rows = b.reshape(indices, [indices.size])
@@ -76,7 +74,7 @@ def ragged_gather(
 
 @rule("RaggedTensorToSparse")
 def ragged_tensor_to_sparse(b: Builder, nested: list[Tensor], values: Tensor) -> list[Tensor]:
-    levels = _checked_levels(b, nested, values, exact=True)
+    levels = _checked_levels(b, nested, values)
     counts = [*(splits.size - 1 for splits in levels[1:]), values.shape[0]]
     parents = [ragged.row_ids(b, splits, count) for splits, count in zip(levels, counts, strict=True)]
 
@@ -102,7 +100,7 @@ def ragged_tensor_to_tensor(
     *,
     row_partition_types: Sequence[str],
 ) -> Tensor:
-    levels = _checked_levels(b, _as_splits(b, partitions, row_partition_types), values, exact=False)
+    levels = _checked_levels(b, _as_splits(b, partitions, row_partition_types), values, to_end=False)
     depth, inner = len(levels) + 1, values.shape[1:]
     given = (
         operands.vector(b, shape, depth + len(inner), "shape") if shape.rank else [-1] * (depth + len(inner))

@@ -23,11 +23,12 @@ def where(b: Builder, x: Tensor) -> Tensor:
 @rule("Unique", "UniqueV2")
 def unique(b: Builder, x: Tensor, axis: Tensor | None = None, *, out_idx: str) -> list[Tensor]:
     along = _unique_axis(b, x, axis)
+    length, width = x.shape[along], dims.product([*x.shape[:along], *x.shape[along + 1 :]])
+    keys = _half_keys(b, x, width) if x.dtype in dtypes.HALVES else x
     if x.rank == 1 and x.dtype not in dtypes.COMPLEX and x.size != 0:
-        kept, numbers = hashing.number_distinct(b, b.widen(x), out_idx)
+        kept, numbers = hashing.number_distinct(b, keys, out_idx)
         return [indexing.take(b, x, kept), numbers]
-    length, others = x.shape[along], [*x.shape[:along], *x.shape[along + 1 :]]
-    first = sorting.first_occurrences(b, b.reshape(b.move_axis(x, along, 0), [length, dims.product(others)]))
+    first = sorting.first_occurrences(b, b.reshape(b.move_axis(keys, along, 0), [length, width]))
     kept = indexing.positions_of(b, b.compute([length], "bool", lambda i: first[i] == i))
     numbers = indexing.scatter(
         b, "update", b.full([length], 0, out_idx), kept, indexing.iota(b, kept.size, out_idx)
@@ -39,6 +40,16 @@ def unique(b: Builder, x: Tensor, axis: Tensor | None = None, *, out_idx: str) -
 def unique_with_counts(b: Builder, x: Tensor, axis: Tensor | None = None, *, out_idx: str) -> list[Tensor]:
     y, numbers = unique(b, x, axis, out_idx=out_idx)
     return [y, numbers, indexing.count_rows(b, numbers, y.shape[_unique_axis(b, x, axis)], out_idx)]
+
+
+def _half_keys(b: Builder, x: Tensor, width: dims.Dim) -> Tensor:
+    """TensorFlow hashes a single half by its bits, and so tells -0 from 0. In a wider slice it does not."""
+
+    def key(value: Any) -> Any:
+        is_apart = (maths.reinterpret(value, "uint32") == 1 << 31) & (maths.scalar(width) == 1)
+        return maths.where(is_apart, 1 + 2**-23, value)  # which no half equals
+
+    return b.map(key, x, dtype="float32")
 
 
 def _unique_axis(b: Builder, x: Tensor, axis: Tensor | None) -> int:

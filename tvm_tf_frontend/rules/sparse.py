@@ -105,13 +105,15 @@ def sparse_fill_empty_rows(
     return _fill_empty_rows(b, indices, values, b.size(b.integer(b.row(shape, 0))), default)
 
 
-@rule("RaggedFillEmptyRows")
+@rule("RaggedFillEmptyRows", limits="no rows raise, since TensorFlow then gives row ids of another rank")
 def ragged_fill_empty_rows(
     b: Builder, rows: Tensor, values: Tensor, height: Tensor, default: Tensor
 ) -> list[Tensor]:
     b.require_rank(values, 1, what="the values")
     b.unify_shapes(rows.shape, values.shape, "there must be one row id for each value")
-    indices, *rest = _fill_empty_rows(b, b.expand_dims(rows, 1), values, b.size(b.integer(height)), default)
+    count = b.size(b.integer(height))
+    b.require(count > 0, "there are no rows, for which TensorFlow gives row ids of another rank")
+    indices, *rest = _fill_empty_rows(b, b.expand_dims(rows, 1), values, count, default)
     return [b.row(indices, 0, axis=1), *rest]
 
 
@@ -172,6 +174,8 @@ def sparse_slice(
 ) -> list[Tensor]:
     sparse.require_entries(b, indices, values, shape)
     start, size = (b.with_shape(x, shape.shape, "start and size must match the rank") for x in (start, size))
+    are_sizes = b.map(lambda n, count: (n >= 0) & (count >= 0), shape, size, dtype="bool")
+    b.require_all(are_sizes, "shape and size must not be negative")
     moved = b.subtract(b.with_shape(indices, [None, shape.size]), start)
     inside = b.map(lambda i, n: (i >= 0) & (i < n), moved, size, dtype="bool")
     kept = indexing.positions_of(b, b.reduce("all", inside, [1]))

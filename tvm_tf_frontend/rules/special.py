@@ -1,5 +1,6 @@
 """Special functions."""
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -13,8 +14,13 @@ def _bessel_i(order: int, x: Any) -> Any:
     return special.scaled_bessel_i(order, x) * maths.exp(maths.absolute(x))
 
 
+def _bessel_j(order: int, x: Any) -> Any:
+    return maths.where(maths.is_inf(x), math.nan, maths.call(f"j{order}", x))
+
+
 def _bessel_y(order: int, x: Any) -> Any:
-    return maths.call(f"y{order}", maths.maximum(x, 0))  # TensorFlow gives -inf below 0 too
+    # TensorFlow gives -inf below 0 too.
+    return maths.where(x == math.inf, math.nan, maths.call(f"y{order}", maths.maximum(x, 0)))
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -29,7 +35,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"BesselI{order}e": partial(special.scaled_bessel_i, order) for order in (0, 1)},
     **{f"BesselK{order}": partial(special.bessel_k, order) for order in (0, 1)},
     **{f"BesselK{order}e": partial(special.bessel_k, order, scaled=True) for order in (0, 1)},
-    **{f"BesselJ{order}": partial(maths.call, f"j{order}") for order in (0, 1)},
+    **{f"BesselJ{order}": partial(_bessel_j, order) for order in (0, 1)},
     **{f"BesselY{order}": partial(_bessel_y, order) for order in (0, 1)},
 }
 

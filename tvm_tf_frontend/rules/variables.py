@@ -1,6 +1,5 @@
 """Variables, both resources and refs. A variable's value is threaded through the graph by the builder."""
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ from ..emit import Builder, Tensor, indexing
 from ..emit.values import Variable
 from ..errors import GraphError, UnsupportedError
 from ..graph.ir import Shape
+from .gathering import plain_updates
 from .registry import rule
 
 
@@ -122,9 +122,8 @@ def _scatter_rows(kind: str, b: Builder, value: Tensor, rows: Tensor, updates: T
 def _scatter(
     scatter: Callable[..., Tensor], kind: str, b: Builder, value: Tensor, at: Tensor, updates: Tensor
 ) -> Tensor:
-    if kind == "Sub":
-        return scatter(b, "add", value, at, b.map(operator.neg, updates))
-    return scatter(b, kind.lower(), value, at, updates)
+    kind, updates = plain_updates(b, kind.lower(), updates)
+    return scatter(b, kind, value, at, updates)
 
 
 for _kind in ("Update", "Add", "Sub", "Mul", "Min", "Max"):

@@ -16,8 +16,10 @@ def require_sorted(b: Builder, x: Tensor, what: str) -> None:
     b.require_all(rising, f"{what} must be sorted and not negative")
 
 
-def checked_splits(b: Builder, splits: Tensor, count: Dim, *, exact: bool = True) -> Tensor:
-    """The splits as int64, checked to lie within `count` values and, if `exact`, to cover them."""
+def checked_splits(
+    b: Builder, splits: Tensor, count: Dim, *, from_start: bool = True, to_end: bool = True
+) -> Tensor:
+    """The splits as int64, checked to lie within `count` values and to reach the ends that they must."""
     b.require_rank(splits, 1, what="row splits")
     b.require(splits.size > 0, "row splits must not be empty")
     splits = b.cast(splits, "int64")
@@ -25,7 +27,7 @@ def checked_splits(b: Builder, splits: Tensor, count: Dim, *, exact: bool = True
 
     def fits() -> object:
         first, last = splits[0], splits[splits.size - 1]
-        return (first == 0) & (last == count) if exact else last <= count
+        return ((first == 0) | (not from_start)) & (last == count if to_end else last <= count)
 
     b.require_all(
         b.compute([], "bool", fits, name="splits_fit"), "row splits do not match the number of values"

@@ -111,12 +111,13 @@ def zeta(x: Scalar, q: Scalar) -> Scalar:
 
 def polygamma(n: Scalar, x: Scalar) -> Scalar:
     higher = where(_is_integer(n * 0.5), -1, 1) * call("tgamma", n + 1) * zeta(n + 1, x)
-    return where((n < 0) | ~_is_integer(n), math.nan, where(n == 0, digamma(x), higher))
+    is_undefined = (n < 0) | ~_is_integer(n) | ((n == 0) & (x == 0))
+    return where(is_undefined, math.nan, where(n == 0, digamma(x), higher))
 
 
 def igamma(a: Scalar, x: Scalar) -> Scalar:
     is_lower, share = _gamma_share(a, x)
-    return where(x == 0, 0, where(is_lower, share, 1 - share))
+    return where((x == 0) | ((a == math.inf) & (x == a)), 0, where(is_lower, share, 1 - share))
 
 
 def igammac(a: Scalar, x: Scalar) -> Scalar:
@@ -131,7 +132,7 @@ def _gamma_share(a: Scalar, x: Scalar) -> tuple[Scalar, Scalar]:
         total.value = sum_series(lambda k: x / (a + k)) / a
     with kernel.otherwise():
         total.value = 1 / _continued_fraction(x + 1 - a, lambda k: (k * (a - k), x + 1 - a + 2 * k))
-    share = where(x == math.inf, 0, total.value * exp(a * log(x) - x - call("lgamma", a)))
+    share = where((x == math.inf) | (a == math.inf), 0, total.value * exp(a * log(x) - x - call("lgamma", a)))
     return is_lower, where((a > 0) & (x >= 0), share, math.nan)
 
 
