@@ -87,6 +87,14 @@ CASES = [
     raw("StridedSliceGrad", shape=[5], begin=[1], end=[4], strides=[2], dy=floats(3), raises=True),
     raw("TensorStridedSliceUpdate", input=floats(5, 4), begin=[1], end=[5], strides=[2], value=floats(2, 4)),
     raw("TensorStridedSliceUpdate", input=ints(5, 4), **spec([3], [0], [-1]), value=ints(4)),
+    raw(
+        "TensorStridedSliceUpdate",
+        input=floats(70, 70),
+        **spec([-2], [-1], [1]) | {"strides": [1]},
+        value=floats(70),
+        shrink_axis_mask=1,
+        label="fed-row",
+    ),
 ]
 
 test_op = table(CASES)

@@ -27,6 +27,13 @@ def to_tir(value: Index, lookup: Lookup) -> tirx.Expr:
     return _OPERATIONS[value.op](*(to_tir(arg, lookup) for arg in value.args))
 
 
+def is_encodable(value: Index) -> bool:
+    """Whether host code can compute it: it has no axis, no load and none of a kernel's own arithmetic."""
+    return all(
+        x.op in ("size", "symbol", "polynomial", "product_below", *_OPERATIONS) for x in ix.walk(value)
+    )
+
+
 def decode(source: Any) -> tuple[Callable[..., Index], list[Any]] | None:
     """The function of the algebra that an int64 expression applies, if any, and its operands."""
     if isinstance(source, tirx.BitwiseAnd) and _is_int(source.b, 1):

@@ -9,6 +9,7 @@ from tvm import relax, tirx
 
 from ... import dialect
 from ...symbolic import algebra as ix
+from ...symbolic import encoding
 from ...symbolic.algebra import Expr, Index, Shape
 from .. import tracing
 from ..ir import dims, graph, nests, scalar
@@ -175,7 +176,7 @@ def _as_overwrite(node: Map) -> Overwrite | None:
         return None
     base, update = node.inputs[old.data], node.inputs[new.data]
     offsets = tuple(i - index for i, index in zip(here, new.args, strict=True))
-    if base.shape != node.shape or any(ix.axes_in(x) or scalar.loads(x) for x in offsets):
+    if base.shape != node.shape or not all(map(encoding.is_encodable, offsets)):
         return None
     return Overwrite(node.shape, node.dtype, (base, update), ((0,) * len(here), offsets))
 

@@ -153,7 +153,7 @@ class _Parser:
         )
         body = self._stored(bindings, store)
         offsets = tuple(self.index(index) - i for index, i in zip(store.indices, at, strict=True))
-        if any(ix.axes_in(offset) or scalar.loads(offset) for offset in offsets):
+        if not all(map(encoding.is_encodable, offsets)):
             raise _NotAMap
         return Patch(shape, offsets, body)
 
