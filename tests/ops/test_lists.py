@@ -131,6 +131,12 @@ def filled_list_takes_another_shape(x, count):
     return item(values, 0), item(values, 1), item(values, 3, [5])
 
 
+def unwritten_element_has_the_shape_asked_for(x, count):
+    return item(
+        put(ops.TensorListReserve(element_shape=-1, num_elements=count, element_dtype=F), 0, x[0]), 1, [5]
+    )
+
+
 def filled_list_is_changed(x, count):
     rest, last = pop(push(ops.TensorListResize(input_handle=filled(x, count), size=3), x[0] * 2))
     return stacked(rest), last
@@ -261,6 +267,7 @@ CASES = [
         for build, count in [
             (filled_list_is_read_again, 3),
             (filled_list_takes_another_shape, 2),
+            (unwritten_element_has_the_shape_asked_for, 2),
             (filled_list_is_changed, 2),
             (fills_in_nested_loops, 3),
             (lists_change_places, 3),

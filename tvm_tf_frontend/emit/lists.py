@@ -436,5 +436,7 @@ def _certain(size: Dim | None) -> Dim | None:
 
 
 def _most_certain(options: Sequence[Dim | None]) -> Dim | None:
+    """Of numbers the last, since an element that was never written need not be shaped like those seen."""
     given = [size for size in options if size is not None]
-    return min(given, key=lambda size: (_certain(size) is None, not isinstance(size, int)), default=None)
+    numbers = [size for size in given if isinstance(size, int)]
+    return numbers[-1] if numbers else min(given, key=lambda size: _certain(size) is None, default=None)
