@@ -52,6 +52,7 @@ CASES = [
         label="indefinite",
         check=same_triangle,
     ),
+    raw("Cholesky", input=np.complex64([[1, 2], [2, 1]]), label="complex-indefinite", check=same_triangle),
     raw("Cholesky", input=floats(2, 3), raises=True),
     raw("MatrixDeterminant", input=floats(4, 3, 3)),
     raw("MatrixInverse", input=regular(2, 1, 6, 6)),

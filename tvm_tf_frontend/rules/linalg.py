@@ -37,7 +37,7 @@ class _Factors:
 
 @rule("Cholesky")
 def cholesky(b: Builder, matrices: Tensor) -> Tensor:
-    """Reads only the lower triangle, and fills it with NaN if the matrix is not positive definite."""
+    """Reads the lower triangle. If that is not positive definite, it becomes NaN, or 0 if it is complex."""
     return _cholesky(b, square(b, matrices))[0]
 
 
@@ -61,7 +61,7 @@ def _cholesky(b: Builder, x: Tensor) -> tuple[Tensor, Tensor]:
             with loop(size - 1 - j) as i:
                 out[*at, j, j + 1 + i] /= pivot
         with when(failed.value > 0), loop(size) as j, loop(size - j) as i:
-            out[*at, j, j + i] = complex(np.nan, np.nan) if x.dtype in dtypes.COMPLEX else np.nan
+            out[*at, j, j + i] = 0 if x.dtype in dtypes.COMPLEX else np.nan
         is_definite[at] = failed.value == 0
     return b.move_axis(out.tensor, -1, -2), is_definite.tensor
 
