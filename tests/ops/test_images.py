@@ -178,6 +178,7 @@ SWEEP = [
             {"size": (0, 3), "raises": True},
         )
     ),
+    warp(floats(2, 0, 5, 1), "BILINEAR", "REFLECT", label="no-pixels"),
 ]
 
 test_op = table(CASES)

@@ -67,6 +67,15 @@ SWEEP = [
     combined(1, 2, 9, pad_per_class=True),
     combined(1, 2, 4, count=0, label="no-boxes"),
     combined(2, 2, 4, raises=True),
+    raw(
+        "NonMaxSuppressionWithOverlaps",
+        overlaps=np.float32([[1, 0, 0, 0], [-np.inf, 1, 0, 0], [np.nan, 0, 1, 0], [0, 0, 0, 1]]),
+        scores=np.float32([4, 3, 2, 1]),
+        max_output_size=4,
+        overlap_threshold=0.7,
+        score_threshold=-1.0,
+        label="not-finite",
+    ),
 ]
 
 test_op = table(CASES)

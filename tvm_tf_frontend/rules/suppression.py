@@ -267,8 +267,10 @@ def _select(
                 if not always_hard:
                     decay = maths.round_to(maths.exp(-0.5 / sigma[()] * alike * alike), dtype)
                     score.value = maths.round_to(score.value * maths.where(soft, decay, 1), dtype)
-                # In TensorFlow a similarity that is NaN, as of boxes that overflowed, zeroes the score.
+                # In TensorFlow a similarity that is NaN, as of boxes that overflowed, zeroes the score,
+                # and one of -inf makes it NaN.
                 score.value = maths.where(maths.is_nan(alike), score.value * 0, score.value)
+                score.value = maths.where(alike == -np.inf, np.nan, score.value)
                 alive.value = (soft | ~(alike > threshold[()])) & (score.value > floor[()])
             met[(*at, best)] = taken.value
             unchanged = score.value == before

@@ -214,7 +214,8 @@ def projective_transform(
             value = pixel(exact.round_half_away(y), exact.round_half_away(x))
         else:
             value = _blend(y, lambda row: _blend(x, lambda column: pixel(row, column).astype("float32")))
-        return maths.where(projection == 0, outside, value.astype(images.dtype))
+        has_pixels = maths.scalar(height * width) > 0
+        return maths.where((projection == 0) | ~has_pixels, outside, value.astype(images.dtype))
 
     return b.compute([batch, *_output_size(b, size), channels], images.dtype, element)
 
