@@ -43,4 +43,4 @@ class OptionWarning(UserWarning):
 
 
 class GraphWarning(UserWarning):
-    """The graph is invalid, and has been converted as it was evidently meant."""
+    """The graph is invalid or has two readings, and the warning says how it has been converted."""

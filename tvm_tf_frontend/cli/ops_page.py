@@ -16,6 +16,9 @@ Two limits hold for all. Compiled code needs each tensor's rank, so an operand w
 Reshape's shape, needs a known length unless [a later op settles it](models.md). And [strings](text.md) do
 not go through `Cast`, `ParallelConcat`, the scatters that add, or the `Xla` ops.
 
+With `SAME` padding, TensorFlow's own `Conv3D`, 3-D pools and `ExtractVolumePatches` centre windows that are
+at least two shorter than their stride. So do ours, with a warning, since oneDNN starts them at the edge.
+
 Where TensorFlow's answer is an accident of its kernel, ours can differ:
 
 - Memory that it leaves unwritten, as for the FFT of an empty signal, holds a defined value here, mostly zero.

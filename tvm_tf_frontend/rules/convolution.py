@@ -15,6 +15,7 @@ from .registry import rule
 Ints = Sequence[int]
 
 _SAME_CHANNELS = "the input and the filter must have the same channels"
+_UNDILATED = "no dilations, which TensorFlow's kernel ignores"
 _NO_PIXELS = "when strided, an image whose height or width turns out to be 0 at run time"
 
 
@@ -44,6 +45,11 @@ class Geometry:
             self.layout.padding(self.padding, self.explicit_paddings, self.rank),
             self.layout.spatial(b, self.dilations or [1] * self.rank, self.rank, "dilations"),
         )
+
+    def forward(self, b: Builder, x: Tensor, filters: Tensor) -> tuple[Tensor, Window]:
+        """The image with channels last, and the window that slides over it."""
+        x = self.image(b, x)
+        return windows.centred_volume(b, x, self.window(b, x.shape, filters.shape), self.padding)
 
     def gradient(self, b: Builder, gradient: Tensor, batch: Dim, window: Window, outputs: Dim) -> Tensor:
         return b.with_shape(
@@ -76,8 +82,8 @@ def _with_geometry(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 @rule("Conv2D", "Conv3D")
 @_with_geometry
 def conv(b: Builder, geometry: Geometry, x: Tensor, filters: Tensor) -> Tensor:
-    x = geometry.image(b, x)
-    convolve = partial(convolution.convolve, b, x, filters, geometry.window(b, x.shape, filters.shape))
+    x, window = geometry.forward(b, x, filters)
+    convolve = partial(convolution.convolve, b, x, filters, window)
     return geometry.layout.leave(b, convolution.with_groups(b, x.shape[-1], filters.shape, convolve))
 
 
@@ -99,8 +105,8 @@ def conv_nd(
     b.require_rank(x, batch_dims + filters.rank - 1, what="the input")
     batch, layout = x.shape[:batch_dims], Layout("NCHW" if data_format == "CHANNELS_FIRST" else "NHWC")
     geometry = Geometry(filters.rank, layout, strides, padding, explicit_paddings, dilations)
-    x = geometry.image(b, b.reshape(x, [dims.product(batch), *x.shape[batch_dims:]]))
-    y = layout.leave(b, _convolve_groups(b, x, filters, geometry.window(b, x.shape, filters.shape), groups))
+    x, window = geometry.forward(b, b.reshape(x, [dims.product(batch), *x.shape[batch_dims:]]), filters)
+    y = layout.leave(b, _convolve_groups(b, x, filters, window, groups))
     return b.reshape(y, [*batch, *y.shape[1:]])
 
 
@@ -116,8 +122,7 @@ def _convolve_groups(b: Builder, x: Tensor, filters: Tensor, window: Window, gro
 @rule("DepthwiseConv2dNative")
 @_with_geometry
 def depthwise(b: Builder, geometry: Geometry, x: Tensor, filters: Tensor) -> Tensor:
-    x = geometry.image(b, x)
-    window = geometry.window(b, x.shape, filters.shape)
+    x, window = geometry.forward(b, x, filters)
     filters, groups = _as_groups(b, filters, x.shape[-1])
     return geometry.layout.leave(b, convolution.convolve(b, x, filters, window, groups))
 
@@ -142,16 +147,22 @@ def input_gradient(
     return geometry.layout.leave(b, b.with_shape(result, shape))
 
 
-@rule("DepthwiseConv2dNativeBackpropInput", limits=_NO_PIXELS)
+@rule("DepthwiseConv2dNativeBackpropInput", limits=f"{_UNDILATED}; {_NO_PIXELS}")
 @_with_geometry
 def depthwise_input_gradient(
     b: Builder, geometry: Geometry, sizes: Tensor, filters: Tensor, gradient: Tensor
 ) -> Tensor:
+    _require_undilated(geometry)
     shape = _input_shape(b, geometry, sizes, filters, gradient)
     window = geometry.window(b, shape, filters.shape)
     filters, groups = _as_groups(b, filters, shape[-1])
     gradient = geometry.gradient(b, gradient, shape[0], window, filters.shape[-1])
     return geometry.layout.leave(b, convolution.input_gradient(b, gradient, filters, window, groups))
+
+
+def _require_undilated(geometry: Geometry) -> None:
+    if any(dilation != 1 for dilation in geometry.dilations):
+        raise UnsupportedError("dilations are not supported, since TensorFlow's kernel ignores them")
 
 
 def _input_shape(
@@ -179,11 +190,12 @@ def filter_gradient(b: Builder, geometry: Geometry, x: Tensor, sizes: Tensor, gr
     return convolution.with_groups(b, x.shape[-1], shape, correlate)
 
 
-@rule("DepthwiseConv2dNativeBackpropFilter")
+@rule("DepthwiseConv2dNativeBackpropFilter", limits=_UNDILATED)
 @_with_geometry
 def depthwise_filter_gradient(
     b: Builder, geometry: Geometry, x: Tensor, sizes: Tensor, gradient: Tensor
 ) -> Tensor:
+    _require_undilated(geometry)
     x, shape = geometry.image(b, x), _sizes(b, sizes, geometry.rank)
     window = geometry.window(b, x.shape, shape)
     groups = b.unify(x.shape[-1], shape[-2], _SAME_CHANNELS)

@@ -19,6 +19,7 @@ def extract_patches(
     b.require_rank(x, 4 if b.node_op == "ExtractImagePatches" else 5, what="the input")
     taps = Layout().spatial(b, ksizes, x.rank, "ksizes")
     window = _window(b, x, taps, strides, rates or [1] * x.rank, padding)
+    x, window = windows.centred_volume(b, x, window, padding)
 
     def element(n: Any, *at: Any) -> Any:
         *tap, channel = maths.unravel(at[-1], [*taps, x.shape[-1]])

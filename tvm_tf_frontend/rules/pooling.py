@@ -35,7 +35,8 @@ def max_pool(
     *others, depth = layout.arrange(ksize, x.rank, "ksize")
 
     def over_space() -> list[Tensor]:
-        return [_max_pool(b, x, _window(b, x.shape, layout, ksize, strides, padding, explicit_paddings))]
+        window = _window(b, x.shape, layout, ksize, strides, padding, explicit_paddings)
+        return [_max_pool(b, *windows.centred_volume(b, x, window, padding))]
 
     def over_channels() -> list[Tensor]:
         step = layout.arrange(strides, x.rank, "strides")[-1]
@@ -81,7 +82,7 @@ def _max_pool(b: Builder, x: Tensor, window: Window) -> Tensor:
 def avg_pool(b: Builder, x: Tensor, *, ksize: Ints, strides: Ints, padding: str, data_format: str) -> Tensor:
     layout = Layout(data_format)
     x = _image(b, x, layout)
-    window = _window(b, x.shape, layout, ksize, strides, padding)
+    x, window = windows.centred_volume(b, x, _window(b, x.shape, layout, ksize, strides, padding), padding)
     if not _suits_relax(x, window):
         return layout.leave(b, b.full(windows.output_shape(x, window), 0, x.dtype))
     mean = _relax_pool(b, "avg", b.widen(x), window, 0)

@@ -1,5 +1,6 @@
 """The geometry of sliding windows, for convolutions, pools and patches. Tensors have channels last."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,10 +9,14 @@ from ...emit import dims, kernel, maths
 from ...emit.builder import Builder
 from ...emit.dims import Dim
 from ...emit.values import Tensor
-from ...errors import GraphError, UnsupportedError
+from ...errors import GraphError, GraphWarning, UnsupportedError
 
 # "SAME", "VALID", or (before, after) for each axis.
 Padding = str | Sequence[Sequence[Dim]]
+_CENTRED = (
+    "its windows are much shorter than their stride, and TensorFlow's kernels disagree on their place. "
+    "They are centred here, as without oneDNN; VALID starts them at the edge"
+)
 
 
 @dataclass(frozen=True)
@@ -128,6 +133,26 @@ def _same(b: Builder, axis: Slide) -> Slide:
     # The size may not matter: it does not for a window of 2, whatever the stride.
     start = before(0) if before(0) == before(axis.stride - 1) else b.size(before(left_over))
     return replace(axis, before=start, after=axis.span - 1 - start, count=b.size(count))
+
+
+def centred_volume(b: Builder, x: Tensor, window: Window, padding: str) -> tuple[Tensor, Window]:
+    """What a forward op slides over. With SAME in three dimensions, Eigen lets the padding go negative: so
+    windows that are much shorter than their stride are centred, where elsewhere they start at the edge.
+    """
+    if len(window) != 3 or padding != "SAME" or any(axis.dilation != 1 for axis in window):
+        return x, window
+    cuts = [_negative_padding(b, axis) for axis in window]
+    if any(cut != 0 for cut in cuts):
+        warnings.warn(b.locate(_CENTRED), GraphWarning, stacklevel=1)
+    axes = [replace(axis, size=b.size(axis.size - cut)) for axis, cut in zip(window, cuts, strict=True)]
+    return b.slice(x, [0, *cuts, 0], [x.shape[0], *(axis.size for axis in axes), x.shape[-1]]), axes
+
+
+def _negative_padding(b: Builder, axis: Slide) -> Dim:
+    if dims.proves(axis.stride < axis.taps + 2):
+        return 0
+    last_stretch = dims.minimum((axis.size - 1) % axis.stride + 1, axis.size)
+    return b.size(dims.maximum(last_stretch - axis.taps, 0) // 2)
 
 
 def counts(window: Window) -> list[Dim]:
