@@ -27,6 +27,8 @@ Where TensorFlow's answer is an accident of its kernel, ours can differ:
   of convolutions, of resizing and of `MaxPool3D`, and in `XlaConvV2`, `LRN`, `ScaleAndTranslate`, colour
   conversions, projective transforms, `AudioSpectrogram`, matrix factorisations and quantisation.
 - A complex division by zero may give NaN for infinity. `Erf` of a float64 infinity is 1 or -1, and not NaN.
+- Sparse entries with equal indices keep their order. `UniqueV2` takes -0 for 0 in a slice of several halves.
+- `Conv` keeps its batch dimensions when its result is empty.
 - Whether a singular matrix has a pivot of exactly zero depends on rounding.
 """
 

@@ -43,7 +43,7 @@ def unique_with_counts(b: Builder, x: Tensor, axis: Tensor | None = None, *, out
 
 
 def _half_keys(b: Builder, x: Tensor, width: dims.Dim) -> Tensor:
-    """TensorFlow hashes a single half by its bits, and so tells -0 from 0. In a wider slice it does not."""
+    """TensorFlow hashes a half by its bits, and so tells -0 from 0. In a wider slice it seldom does."""
 
     def key(value: Any) -> Any:
         is_apart = (maths.reinterpret(value, "uint32") == 1 << 31) & (maths.scalar(width) == 1)
