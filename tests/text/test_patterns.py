@@ -77,7 +77,7 @@ def test_random_patterns(seed):
     "pattern, is_global",
     [
         ("a([^a])(a+)", True),
-        ("(\\pL)()b", False),
+        (r"(?i)(k)()\pL", False),
         *(
             pytest.param(x, True, marks=pytest.mark.slow)
             for x in ("aa", r"[^\x00-\x{10ffff}]", "(?i)(k+)", "(.)")
@@ -93,13 +93,14 @@ def test_patterns_that_leave_no_choice(pattern, is_global):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_chains(seed):
     rng = random.Random(seed)
-    atoms = rng.choices([x for x in ATOMS if Chain.of(syntax.parse(x)[0])], k=rng.randint(1, 3))
+    atoms = rng.choices([x for x in ATOMS if Chain.of(syntax.parse(x)[0])], k=rng.randint(1, 2))
+    atoms[:0] = [rng.choice("a\u00e9")] * (len(atoms) - 1)
     atoms[-1] += rng.choice(["", "+"])
     check("".join(rng.choice(["{}", "({})"]).format(x) for x in atoms), is_global=seed % 4 > 0)
 
 
-@pytest.mark.parametrize("pattern", ["a+b", "a+?", "(a)+", "a*", "a|b", "^a", "()", "a+a+", "a" * 33])
-def test_a_choice_or_a_long_attempt_makes_no_chain(pattern):
+@pytest.mark.parametrize("pattern", ["a+b", "a+?", "(a)+", "a*", "a|b", "^a", "()", "a+a+", "a" * 33, r"\wa"])
+def test_a_choice_or_costly_attempts_make_no_chain(pattern):
     assert Chain.of(syntax.parse(pattern)[0]) is None
 
 

@@ -20,8 +20,9 @@ from . import automaton
 from .matching import Rewrite, character_at
 from .syntax import Character, Group, Repeat, Tree
 
-# An attempt at each byte of a text may read so many characters. The tables of states read each once.
 _LONGEST = 32
+# The code points that one letter matches when case is ignored.
+_MOST_CASES = 4
 
 
 @dataclass
@@ -36,7 +37,14 @@ class Chain:
     @classmethod
     def of(cls, tree: Group) -> "Chain | None":
         chain = cls()
-        return chain if chain._extend(tree) and 0 < len(chain.characters) <= _LONGEST else None
+        return chain if chain._extend(tree) and chain._is_quick() else None
+
+    def _is_quick(self) -> bool:
+        """Failed attempts cost more than states do, so they must be short, and not begin at every letter."""
+        if not 0 < len(self.characters) <= _LONGEST:
+            return False
+        firsts = sum(end - start for start, end in _ranges(self.characters[0]))
+        return len(self.characters) == 1 or firsts <= _MOST_CASES
 
     def _extend(self, tree: Tree) -> bool:
         match tree:
@@ -95,7 +103,11 @@ def replace(
 
 def _may_lead(character: Character, byte: Any) -> Any:
     """Whether a byte could begin a character of this class. Comparisons vectorise, and a table would not."""
-    ranges = [*zip(character.edges[::2], character.edges[1::2], strict=True)]
+    ranges = _ranges(character)
     tests = [between(byte, first, min(end, 0x80) - 1) for first, end in ranges if first < 0x80]
     tests += [byte >= 0xC0] if any(end > 0x80 for _, end in ranges) else []
     return reduce(operator.or_, tests, maths.scalar(False))
+
+
+def _ranges(character: Character) -> list[tuple[int, int]]:
+    return [*zip(character.edges[::2], character.edges[1::2], strict=True)]
